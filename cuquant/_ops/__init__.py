@@ -1,0 +1,1 @@
+"""One module per family of ops: validate, allocate, launch, with the NumPy version beside it."""

@@ -1,0 +1,1 @@
+"""The array boundary, the launch boundary and the CuPy backend."""

@@ -1,0 +1,105 @@
+"""The launch boundary: all that the library asks of a device, and the one instance that answers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    name: str
+    arch: int  # compute capability times ten: 90 is sm_90
+    sm_count: int
+    max_shared_bytes: int  # per block, after opting in to more than 48 KB
+    l2_bytes: int
+
+
+class Memory(NamedTuple):
+    """Where an array lies on a device."""
+
+    pointer: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes
+    dtype: np.dtype[Any]
+    device: int
+
+
+class Geometry(NamedTuple):
+    """A launch's size. Grids are flat because only a grid's first axis may pass 65,535."""
+
+    blocks: int
+    threads: int
+    shared_bytes: int = 0
+    # Programmatic dependent launch (sm_90 on): the kernel may start while the one before it still runs,
+    # so it must execute `griddepcontrol.wait` before it reads or writes global memory.
+    early_start: bool = False
+
+
+class Backend(Protocol):
+    """Streams are raw `CUstream` handles, and arrays are the backend's own type."""
+
+    def device_count(self) -> int: ...
+
+    def current_device(self) -> int: ...
+
+    def device_info(self, device: int) -> DeviceInfo: ...
+
+    def current_stream(self, device: int) -> int: ...
+
+    def order_streams(self, first: int, then: int, device: int) -> None:
+        """Make later work on `then` wait for the work now queued on `first`, without blocking the host."""
+
+    def compile(self, source: str, entry: str, options: tuple[str, ...], device: int) -> Any:
+        """Return a handle that `launch` accepts for this device. Threads may call this at once."""
+
+    def launch(
+        self, function: Any, geometry: Geometry, arguments: Sequence[np.generic], device: int, stream: int
+    ) -> None:
+        """Queue a kernel. Each argument is a NumPy scalar of the parameter's type; pointers are uint64."""
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any], device: int) -> Any:
+        """Allocate a C-contiguous array for use on the device's current stream."""
+
+    def upload(self, array: NDArray[Any], device: int) -> Any:
+        """Copy a C-contiguous host array to the device, and wait until it is there."""
+
+    def download(self, array: Any) -> NDArray[Any]:
+        """Copy a C-contiguous array to the host, after the work on the current stream."""
+
+    def describe(self, array: object) -> Memory | None:
+        """Locate one of the backend's own arrays; None for any other object."""
+
+    def from_dlpack(self, array: Any) -> Any:
+        """View another library's device array, ordered after that library's pending work on it."""
+
+    def device_of(self, pointer: int) -> int: ...
+
+
+_active: Backend | None = None
+
+
+def active() -> Backend:
+    """The installed backend, CuPy by default. Raises ImportError, with the remedy, if CUDA is unusable."""
+    global _active
+    if _active is None:
+        from cuquant._runtime.cupy_backend import CupyBackend
+
+        _active = CupyBackend()
+    return _active
+
+
+@contextmanager
+def installed(backend: Backend) -> Iterator[None]:
+    """Let "cuda" mean this backend's devices, in every thread."""
+    global _active
+    previous, _active = _active, backend
+    try:
+        yield
+    finally:
+        _active = previous

@@ -1,0 +1,1 @@
+"""The CUDA C sources, read as package data."""
