@@ -1,0 +1,115 @@
+"""Device arrays. They view and reshape like CuPy's, and never turn into NumPy arrays unasked."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from tests.emulator.memory import Allocation
+from tests.emulator.values import Array
+
+if TYPE_CHECKING:
+    from tests.emulator.gpu import EmulatedGpu
+
+LEGACY_STREAM = 1  # how both exchange protocols spell stream 0
+_DLPACK_CUDA = 2
+
+
+class Capsule(NamedTuple):
+    """Stands for a DLPack capsule; only `EmulatedGpu.from_dlpack` opens it."""
+
+    array: DeviceArray
+
+
+class DeviceArray:
+    def __init__(self, gpu: EmulatedGpu, allocation: Allocation, elements: Array) -> None:
+        self._gpu = gpu
+        self._allocation = allocation
+        self._elements = elements
+        self.shape: tuple[int, ...] = elements.shape
+        self.strides: tuple[int, ...] = elements.strides
+        self.dtype: np.dtype[Any] = elements.dtype
+        self.ndim, self.size, self.nbytes = elements.ndim, elements.size, elements.nbytes
+        self.itemsize, self.flags = elements.itemsize, elements.flags
+        self.device = allocation.device
+        offset = elements.ctypes.data - allocation.data.ctypes.data
+        self.pointer = allocation.address + offset if allocation.size else 0
+
+    def _viewing(self, elements: Array) -> DeviceArray:
+        if elements.size and not np.may_share_memory(elements, self._allocation.data):
+            return self._gpu.asarray(elements, device=self.device)  # NumPy had to copy, as CuPy would
+        return DeviceArray(self._gpu, self._allocation, elements)
+
+    def get(self) -> Array:
+        return self._elements.copy()
+
+    def set(self, values: Array) -> None:
+        if values.shape != self.shape or values.dtype != self.dtype:
+            raise ValueError(f"cannot set {self!r} from {values.dtype} of shape {values.shape}")
+        self._elements[...] = values
+
+    def fill(self, value: Any) -> None:
+        self._elements[...] = value
+
+    def copy(self) -> DeviceArray:
+        return self._gpu.asarray(self._elements, device=self.device)
+
+    def view(self, dtype: Any) -> DeviceArray:
+        return self._viewing(self._elements.view(dtype))
+
+    def reshape(self, *shape: Any) -> DeviceArray:
+        return self._viewing(self._elements.reshape(*shape))
+
+    def ravel(self) -> DeviceArray:
+        return self._viewing(self._elements.ravel())
+
+    def transpose(self, *axes: Any) -> DeviceArray:
+        return self._viewing(self._elements.transpose(*axes))
+
+    def broadcast_to(self, shape: tuple[int, ...]) -> DeviceArray:
+        return self._viewing(np.broadcast_to(self._elements, shape))
+
+    @property
+    def T(self) -> DeviceArray:
+        return self.transpose()
+
+    def __getitem__(self, key: Any) -> DeviceArray:
+        key = key if isinstance(key, tuple) else (key,)
+        if not any(part is Ellipsis for part in key):
+            key = (*key, ...)  # a single element stays a view
+        return self._viewing(self._elements[key])
+
+    def __setitem__(self, key: Any, values: Any) -> None:
+        self._elements[key] = values._elements if isinstance(values, DeviceArray) else values
+
+    def __len__(self) -> int:
+        return len(self._elements)
+
+    def __repr__(self) -> str:
+        return f"DeviceArray(shape={self.shape}, dtype={self.dtype}, device={self.device})"
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
+        raise TypeError("a device array does not convert to NumPy implicitly: call .get()")
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return {
+            "version": 3,
+            "shape": self.shape,
+            "typestr": self.dtype.str,
+            "descr": self.dtype.descr,
+            "data": (self.pointer, False),
+            "strides": None if self.flags.c_contiguous else self.strides,
+            "stream": self._gpu.current_stream(self.device) or LEGACY_STREAM,
+        }
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_CUDA, self.device
+
+    def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Capsule:
+        own = self._gpu.current_stream(self.device)
+        consumer = 0 if stream in (None, LEGACY_STREAM) else stream
+        if consumer is not None and consumer not in (own, -1):  # -1 asks for no ordering
+            self._gpu.order_streams(own, consumer, self.device)
+        return Capsule(self)

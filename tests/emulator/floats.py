@@ -1,0 +1,99 @@
+"""Exact rounding. Sums are formed in float64 and rounded to odd, so narrowing them does not round twice."""
+
+from __future__ import annotations
+
+import ml_dtypes
+import numpy as np
+
+from tests.emulator.values import Value
+
+# Significand bits, the exponent (as `frexp` gives it) of the smallest normal, and the largest finite value.
+_FORMATS = {
+    "f16": (11, -13, 65504.0),
+    "bf16": (8, -125, float(ml_dtypes.finfo(ml_dtypes.bfloat16).max)),
+    "f32": (24, -125, float(np.finfo(np.float32).max)),
+}
+TO_INTEGER = {"rn": np.rint, "rz": np.trunc, "rm": np.floor, "rp": np.ceil}
+_SMALLEST_NORMAL = np.array(2.0**-126, np.float32)
+
+with np.errstate(invalid="ignore"):  # signalling NaNs
+    _CODES = np.arange(1 << 16, dtype=np.uint16)
+    _HALVES = {
+        "f16": _CODES.view(np.float16).astype(np.float64),
+        "bf16": _CODES.view(ml_dtypes.bfloat16).astype(np.float64),
+    }
+
+
+def flush(x: Value) -> Value:
+    """Float32 subnormals to zeros of the same sign."""
+    return x * (np.abs(x) >= _SMALLEST_NORMAL)
+
+
+def decode(bits: Value, type_: str, ftz: bool = False) -> Value:
+    """Float32 for f32, and float64 for the other types."""
+    if type_ == "f32":
+        return flush(bits.view(np.float32)) if ftz else bits.view(np.float32)
+    return bits.view(np.float64) if type_ == "f64" else _HALVES[type_].take(bits)
+
+
+def _quantize(x: Value, type_: str, mode: str) -> Value:
+    precision, least_exponent, largest = _FORMATS[type_]
+    x = x.astype(np.float64)
+    unit = np.maximum(np.frexp(x)[1], least_exponent) - precision
+    rounded = np.ldexp(TO_INTEGER[mode](np.ldexp(x, -unit)), unit)
+    # Rounding toward zero never overflows.
+    low = -largest if mode in ("rz", "rp") else -np.inf
+    high = largest if mode in ("rz", "rm") else np.inf
+    return np.where(np.isinf(x), x, np.clip(rounded, low, high))
+
+
+def encode(x: Value, type_: str, mode: str = "rn", ftz: bool = False) -> Value:
+    """Round float32 or float64 values once, to bits. NaNs become the one NaN that the hardware returns."""
+    if type_ == "f64":
+        return x.astype(np.float64, copy=False).view(np.uint64)
+    if mode != "rn" or (type_ == "bf16" and x.dtype == np.float64 and (x.astype(np.float32) != x).any()):
+        x = _quantize(x, type_, mode)  # ml_dtypes would round to float32 on the way
+    if type_ == "f32":
+        x = x.astype(np.float32, copy=False)
+        bits, nan = (flush(x) if ftz else x).view(np.uint32), 0x7FFFFFFF
+    elif type_ == "f16":
+        bits, nan = x.astype(np.float16).view(np.uint16), 0x7FFF
+    else:
+        bits, nan = np.asarray(x, np.float32).astype(ml_dtypes.bfloat16).view(np.uint16), 0x7FFF
+    invalid = np.isnan(x)
+    return np.where(invalid, nan, bits) if np.count_nonzero(invalid) else bits
+
+
+def two_sum(a: Value, b: Value) -> tuple[Value, Value]:
+    """The rounded sum and its exact error (Knuth)."""
+    total = a + b
+    part = total - a
+    return total, (a - (total - part)) + (b - part)
+
+
+def sum_to_odd(a: Value, b: Value, mode: str = "rn") -> Value:
+    """A float64 sum whose last bit is set if it is inexact."""
+    total, error = two_sum(a, b)
+    if mode == "rm":  # the only mode in which x - x is -0
+        total = np.where(total == 0, -(-a - b), total)
+    inexact = np.abs(error) > 0
+    if not np.count_nonzero(inexact):
+        return total
+    overshot = inexact & ((error < 0) != (total < 0))
+    return ((total.view(np.int64) - overshot) | inexact).view(np.float64)
+
+
+def _split(x: Value) -> tuple[Value, Value]:
+    scaled = x * (2.0**27 + 1)
+    high = scaled - (scaled - x)
+    return high, x - high
+
+
+def fma64(a: Value, b: Value, c: Value) -> Value:
+    """Boldo and Melquiond's emulation: correctly rounded unless a partial product overflows or underflows."""
+    (a_high, a_low), (b_high, b_low) = _split(a), _split(b)
+    product = a * b
+    product_error = ((a_high * b_high - product) + a_high * b_low + a_low * b_high) + a_low * b_low
+    total, error = two_sum(c, product)
+    correction = sum_to_odd(error, product_error)
+    return np.where(np.isfinite(correction) & (correction != 0), total + correction, total)

@@ -1,0 +1,16 @@
+"""What each instruction does. Importing a module here enters its instructions in the table."""
+
+from tests.emulator.instructions import (  # noqa: F401
+    access,
+    bits,
+    convert,
+    floating,
+    integer,
+    move,
+    synchronise,
+    tensor,
+    warp,
+)
+from tests.emulator.instructions.table import decode
+
+__all__ = ["decode"]

@@ -1,0 +1,173 @@
+"""The shared memory of a batch of blocks, and who last wrote and read each part of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+
+from tests.emulator.errors import KernelFault
+from tests.emulator.memory import check_alignment, rows
+from tests.emulator.ordering import IN_FLIGHT, LANE, Ordering
+from tests.emulator.values import Array, Mask, round_up
+
+RANK_SHIFT = 24  # `mapa` puts a peer's rank plus one above the offset; zero there means the block's own
+
+
+class _Copy(NamedTuple):
+    index: Array
+    width: int
+    lanes: Array
+    groups: Array
+
+
+class SharedMemory:
+    def __init__(
+        self, spans: list[tuple[int, int]], blocks: int, order: Ordering, name_lane: Callable[[int], str]
+    ) -> None:
+        self._spans = spans
+        self._order = order
+        self._name_lane = name_lane
+        self._stride = round_up(spans[-1][1], 128)
+        self._data = np.zeros(blocks * self._stride, np.uint8)
+        # Stamps of the last writer, and of the lowest and the highest lane among the unordered readers: a
+        # writer that follows both follows those between. They cover 16 bytes each until a narrower access.
+        self._granule = 16
+        self._stamps = [np.zeros(len(self._data) // 16, np.uint32) for _ in range(3)]
+        self._copies: list[_Copy] = []
+        self._commits = np.zeros(blocks * order.block_lanes, np.intp)
+        self._must_outlast = np.zeros(blocks, np.intp)  # cluster barriers that each block has to complete
+        self._last_visitor = np.zeros(blocks, np.intp)
+
+    def _owners(self, addresses: Array, lanes: Array) -> Array:
+        order = self._order
+        own, ranks = lanes // order.block_lanes, (addresses >> RANK_SHIFT) - 1
+        if (outside := (ranks < -1) | (ranks >= order.cluster)).any():
+            detail = f"shared address {addresses[outside][0]:#x} is outside a cluster of {order.cluster}"
+            raise KernelFault("out-of-bounds", detail, lanes[outside][0])
+        owners = np.where(ranks < 0, own, own - own % order.cluster + ranks)
+        remote = owners != own
+        if remote.any():
+            visitors = lanes[remote]
+            if not order.waits[visitors].all():
+                detail = "access to a peer's shared memory before any cluster barrier shows that it has started"
+                raise KernelFault("peer-not-started", detail, visitors[order.waits[visitors].argmin()])
+            order.cross_blocks()
+            np.maximum.at(self._must_outlast, owners[remote], order.arrivals[visitors] + 1)
+            self._last_visitor[owners[remote]] = visitors
+        return owners
+
+    def _locate(self, addresses: Array, width: int, lanes: Array, cluster: bool, verb: str) -> Array:
+        """Check the addresses, and return their indices among the batch's items of `width` bytes."""
+        if cluster:
+            owners, addresses = self._owners(addresses, lanes), addresses & ((1 << RANK_SHIFT) - 1)
+        else:
+            owners = lanes // self._order.block_lanes
+        low, high = int(addresses.min()), int(addresses.max()) + width
+        if not any(start <= low and high <= end for start, end in self._spans):
+            inside = np.any([(addresses >= start) & (addresses + width <= end) for start, end in self._spans], 0)
+            if not inside.all():
+                address = int(addresses[inside.argmin()])
+                start, end = min(self._spans, key=lambda span: max(span[0] - address, address - span[1]))
+                detail = f"shared {verb} of {width} bytes at offset {address - start} of a {end - start}-byte array"
+                raise KernelFault("out-of-bounds", detail, lanes[inside.argmin()])
+        check_alignment("shared", addresses, width, lanes)
+        if width < self._granule:
+            self._stamps = [np.repeat(stamps, self._granule // width) for stamps in self._stamps]
+            self._granule = width
+        return (owners * self._stride + addresses) >> (width.bit_length() - 1)
+
+    def _get(self, kind: int, index: Array, width: int) -> Array:
+        """Stamps as one row per access, with a single column if each access sees only one stamp."""
+        count = width // self._granule
+        stamps = rows(self._stamps[kind], 4 * count).take(index).view(np.uint32).reshape(-1, count)
+        if count > 1 and (np.repeat(stamps[:, 0], count) == stamps.ravel()).all():
+            return stamps[:, :1]
+        return stamps
+
+    def _set(self, kind: int, index: Array, width: int, stamps: Array) -> None:
+        count = width // self._granule
+        flat = stamps.ravel() if stamps.size == len(index) * count else np.repeat(stamps, count)
+        rows(self._stamps[kind], 4 * count)[index] = rows(flat, 4 * count)
+
+    def _conflict(self, kind: str, text: str, found: Mask, stamps: Array, lanes: Array) -> NoReturn:
+        row, column = np.argwhere(found)[0]
+        raise KernelFault(kind, text.format(self._name_lane(int(stamps[row, column]) & LANE)), lanes[row])
+
+    def _follow_writer(self, stamps: Array, lanes: Array, verb: str) -> None:
+        latest = stamps.max()
+        if latest >= IN_FLIGHT:
+            text = f"shared {verb} of bytes that a cp.async by {{}} may still be writing"
+            self._conflict("missing-wait", text, stamps >= IN_FLIGHT, stamps, lanes)
+        if latest >= self._order.settled and (found := self._order.unordered(stamps, lanes, True)).any():
+            self._conflict("race", f"shared {verb} after a write by {{}}, with no barrier", found, stamps, lanes)
+
+    def _stamp(self, lanes: Array, time: int) -> Array:
+        return (lanes + time).astype(np.uint32)
+
+    def load(self, addresses: Array, width: int, lanes: Array, cluster: bool = False) -> Array:
+        index = self._locate(addresses, width, lanes, cluster, "read")
+        written = self._get(0, index, width)
+        if not written.all():
+            detail = "shared read of bytes that no thread has written"
+            raise KernelFault("uninitialised", detail, lanes[written.min(axis=1).argmin()])
+        self._follow_writer(written, lanes, "read")
+        mine = self._stamp(lanes, self._order.now)[:, None]
+        # Of several assignments to one place NumPy keeps the last, and lanes ascend.
+        for kind, further, step in ((1, np.less, -1), (2, np.greater, 1)):
+            stamps, earlier = mine, self._get(kind, index, width)
+            if earlier.max() >= self._order.settled:
+                keep = further(earlier & LANE, mine & LANE)
+                if keep.any():
+                    stamps = np.where(keep & self._order.unordered(earlier, lanes, False), earlier, mine)
+            self._set(kind, index[::step].copy(), width, stamps[::step])
+        return rows(self._data, width).take(index)
+
+    def store(
+        self, addresses: Array, values: Array, lanes: Array, cluster: bool = False, asynchronous: bool = False
+    ) -> None:
+        width = values.itemsize
+        index = self._locate(addresses, width, lanes, cluster, "write")
+        self._follow_writer(self._get(0, index, width), lanes, "write")
+        for kind in (1, 2):
+            read = self._get(kind, index, width)
+            if read.max() >= self._order.settled and (found := self._order.unordered(read, lanes, False)).any():
+                self._conflict("race", "shared write after a read by {}, with no barrier", found, read, lanes)
+        data = rows(self._data, width)
+        data[index] = values
+        self._set(0, index, width, self._stamp(lanes, IN_FLIGHT if asynchronous else self._order.now))
+        # Lanes of one instruction may share an address only if it does not matter which of them wins.
+        if data.take(index).tobytes() != values.tobytes():
+            lost = (data.take(index) != values)[:, None]
+            text = "shared write of a different value than {} writes there at the same time"
+            self._conflict("race", text, lost, self._get(0, index, width), lanes)
+        if asynchronous:
+            self._copies.append(_Copy(index, width, lanes, self._commits[lanes]))
+
+    def commit_copies(self, active: Mask) -> None:
+        self._commits += active
+
+    def wait_for_copies(self, active: Mask, allowed: int) -> None:
+        """Complete each active lane's groups but its latest `allowed`; with -1, also uncommitted copies."""
+        limit = np.where(active, self._commits - allowed, 0)
+        remaining = []
+        for copy in self._copies:
+            index, width, lanes, groups = copy
+            done = groups < limit[lanes]
+            if done.all():
+                self._set(0, index, width, self._stamp(lanes, self._order.now))
+            elif done.any():
+                self._set(0, index[done], width, self._stamp(lanes[done], self._order.now))
+                remaining.append(_Copy(index[~done], width, lanes[~done], groups[~done]))
+            else:
+                remaining.append(copy)
+        self._copies = remaining
+
+    def check_lifetimes(self) -> None:
+        """A block's shared memory goes with it, so it must wait at a barrier that follows its peers' visits."""
+        completed = self._order.waits.reshape(len(self._must_outlast), -1).max(axis=1)
+        if (early := completed < self._must_outlast).any():
+            block = int(early.argmax())
+            detail = f"rank {block % self._order.cluster} can exit while this thread still uses its shared memory"
+            raise KernelFault("peer-exited", detail, self._last_visitor[block])
