@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -55,7 +56,7 @@ def _split(kernel: Kernel) -> dict[int, BasicBlock]:
             starts.add(index)
     bounds = sorted(starts)
     blocks = {}
-    for start, end in zip(bounds, bounds[1:], strict=False):
+    for start, end in itertools.pairwise(bounds):
         last = statements[end - 1]
         if last.opcode in BRANCHES:
             successors = [destination(target(last))] + ([destination(end)] if last.guard else [])
