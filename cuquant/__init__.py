@@ -1,10 +1,37 @@
-"""CUDA kernels for quantized models."""
+"""CUDA kernels for quantized models, with no build step and a NumPy fallback.
+
+Importing this package never touches CUDA. Arrays on a device run on that device; host arrays run in NumPy.
+"""
 
 from pathlib import Path as _Path
 
+from cuquant import formats
+from cuquant._ops.dequantize import dequantize, dequantize_blockwise, dequantize_nvfp4
+from cuquant._ops.matmul import linear, matmul_int4
+from cuquant._ops.quantize import quantize
+from cuquant._ops.rope import qk_norm_rope, rope
+from cuquant._ops.rope_tables import rope_angles, rope_table
+from cuquant._ops.variants import precompile
+from cuquant.formats._qtensor import QTensor
+
 __version__ = "0.1.0"
 
+__all__ = [
+    "QTensor",
+    "dequantize",
+    "dequantize_blockwise",
+    "dequantize_nvfp4",
+    "formats",
+    "linear",
+    "matmul_int4",
+    "precompile",
+    "qk_norm_rope",
+    "quantize",
+    "rope",
+    "rope_angles",
+    "rope_table",
+]
+
 # In a checkout, `bench` and `kernels_cu` lie beside this package rather than inside it.
-_checkout = _Path(__file__).parent.parent
 if not (_Path(__file__).parent / "kernels_cu").is_dir():
-    __path__.append(str(_checkout))
+    __path__.append(str(_Path(__file__).parent.parent))

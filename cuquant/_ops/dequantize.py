@@ -1,0 +1,115 @@
+"""Decoding whole weights."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cuquant._runtime import checks
+from cuquant._runtime.arguments import Struct, divisor, writes
+from cuquant._runtime.array import VECTOR_BYTES, Array
+from cuquant._runtime.call import Call
+from cuquant._runtime.checks import ceil_div, round_up
+from cuquant._runtime.dtypes import FLOAT32, UINT8, DType, listed
+from cuquant._runtime.kernels import Launch
+from cuquant._runtime.libraries import wrap
+from cuquant.formats._base import Format, HostArrays, as_matrix, slabs
+from cuquant.formats._blockwise import FP4, NF4, Blockwise, Codebook8
+from cuquant.formats._nvfp4 import RawNVFP4
+from cuquant.formats._qtensor import QTensor, Weight, weight_of
+
+_QUANT_TYPES: dict[str, type[Blockwise]] = {"int8": Codebook8, "fp4": FP4, "nf4": NF4}
+_THREADS = 256  # DEQUANTIZE_THREADS in the kernel
+_WARPS = _THREADS // 32
+_RUNS = 8  # loads in flight per thread
+
+
+def plan_dequantize(format: Format, arrays: Mapping[str, Array], out: Array) -> Launch:
+    rows, columns = as_matrix(out.shape)
+    run = VECTOR_BYTES // out.dtype.itemsize
+    if not format.has_runs(out.shape, run):
+        run = 1
+    if format.has_swizzled_scales():
+        blocks_per_row = ceil_div(columns, 32 * run * _RUNS)
+        blocks = round_up(rows, 128) // _WARPS * blocks_per_row
+        walk = Struct("BySwizzledRows", (np.int64(rows), np.int64(columns), divisor(blocks_per_row)))
+    else:
+        blocks = ceil_div(out.size, _THREADS * run * _RUNS)
+        walk = Struct("InOrder", (np.int64(out.size), divisor(columns)))
+    arguments = (format.decoder(arrays, out.shape), walk, writes(out))
+    return Launch("ops/dequantize.cuh", f"dequantize<{run}, {_RUNS}>", arguments, blocks, _THREADS)
+
+
+def _dequantize_on_host(format: Format, arrays: HostArrays, out: NDArray[Any]) -> None:
+    flat = out.reshape(-1)
+    with np.errstate(all="ignore"):
+        for start, stop in slabs(out.size, format.granule(out.shape)):
+            flat[start:stop] = format.decode(arrays, out.shape, start, stop)
+
+
+def _dequantize(weight: Weight, default: DType, dtype: Any, out: Any) -> Any:
+    call = Call(weight.located)
+    target = call.target(call.result(weight.shape, default, dtype, out))
+    if call.device is None:
+        _dequantize_on_host(weight.format, weight.on_host(call), target.numpy())
+    elif target.size:
+        call.launch(plan_dequantize(weight.format, weight.packed(call), target))
+    return call.finish()[0]
+
+
+def dequantize(w: QTensor, *, dtype: Any = None, out: Any = None) -> Any:
+    """Decode a weight to its home library's float32 values, rounded once to `dtype` (default `w.dtype`)."""
+    return _dequantize(weight_of(w), w.dtype, dtype, out)
+
+
+def dequantize_blockwise(
+    data: Any,
+    absmax: Any,
+    *,
+    quant_type: str,
+    blocksize: int,
+    shape: Any = None,
+    code: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+) -> Any:
+    """Decode bitsandbytes' blockwise buffers: `code[data[i]] * absmax[i // blocksize]`.
+
+    `quant_type` is "nf4" or "fp4" (two codes a byte, the even index high) or "int8" (an unsigned index
+    into a table of 256). `code` replaces the built-in table. Without `shape` the result is flat and has a
+    value for every code. It is float32 by default.
+    """
+    if not isinstance(quant_type, str) or quant_type not in _QUANT_TYPES:
+        raise ValueError(f"quant_type must be {listed(list(_QUANT_TYPES))}, got {quant_type!r}")
+    format = _QUANT_TYPES[quant_type](blocksize)
+    shape = (wrap(data, "data").size * 8 // format.bits,) if shape is None else checks.shape(shape)
+    weight = Weight(format, shape, {"data": data, "scales": absmax, "code": code}, {"scales": "absmax"})
+    return _dequantize(weight, FLOAT32, dtype, out)
+
+
+def dequantize_nvfp4(
+    data: Any,
+    block_scales: Any,
+    global_scale: Any,
+    *,
+    swizzled: bool = True,
+    high_first: bool = True,
+    dtype: Any = None,
+    out: Any = None,
+) -> Any:
+    """Decode NVFP4: `E2M1[data] * (block_scale * global_scale)`, as `(N, K)` float32 by default.
+
+    `data` is `(N, K / 2)` bytes. `block_scales` holds one E4M3 value (or its byte) for each 16 of a row:
+    `(N, K / 16)`, or, if `swizzled`, the padded table in any shape. `global_scale` is a number or a
+    float32 array of one element. The defaults are ComfyUI's layout; ModelOpt's has both options off.
+    """
+    format = RawNVFP4(checks.flag(high_first, "high_first"), checks.flag(swizzled, "swizzled"))
+    packed = wrap(data, "data").require_dtype("data", (UINT8,)).shape
+    if len(packed) != 2 or packed[1] % 8:
+        raise ValueError(f"data must have shape (N, K / 2) with K a multiple of 16, got {packed}")
+    arrays = {"data": data, "scales": block_scales, "global_scale": global_scale}
+    weight = Weight(format, (packed[0], 2 * packed[1]), arrays, {"scales": "block_scales"})
+    return _dequantize(weight, FLOAT32, dtype, out)

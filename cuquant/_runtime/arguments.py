@@ -1,0 +1,78 @@
+"""Kernel arguments that know their CUDA types."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cuquant._runtime.array import Array
+from cuquant._runtime.dtypes import CUDA_NAMES, FLOAT32, UINT8, DType
+
+
+class Pointer(NamedTuple):
+    type: str
+    address: int
+
+
+class Struct(NamedTuple):
+    """An aggregate that the entry point builds from its fields, each a parameter of its own."""
+
+    type: str
+    fields: tuple[Argument, ...]
+    header: str | None = None  # if the kernel's own header does not declare it
+
+
+@dataclass(frozen=True, eq=False)
+class Constants:
+    """A float32 table compiled into the kernel, so that using it needs no upload."""
+
+    name: str
+    values: NDArray[np.float32]
+
+    def definition(self) -> str:
+        values = ", ".join(f"{float(value).hex()}f" for value in self.values)
+        return f"__device__ const f32 {self.name}[] = {{{values}}};\n"
+
+
+Argument: TypeAlias = "Pointer | Struct | Constants | np.generic"
+
+
+def reads(array: Array, dtype: DType | None = None) -> Pointer:
+    """A read-only pointer, to `dtype` if the kernel reinterprets the array."""
+    return Pointer(f"const {CUDA_NAMES[array.dtype if dtype is None else dtype]}*", array.pointer)
+
+
+def reads_bytes(array: Array) -> Pointer:
+    return reads(array, UINT8)
+
+
+def reads_optional(array: Array | None, dtype_if_absent: DType) -> Pointer:
+    return Pointer(f"const {CUDA_NAMES[dtype_if_absent]}*", 0) if array is None else reads(array)
+
+
+def writes(array: Array) -> Pointer:
+    return Pointer(f"{CUDA_NAMES[array.dtype]}*", array.pointer)
+
+
+def scalar(array: Array) -> Struct:
+    """One float32: by pointer from a device, since reading it would synchronise, and by value from the host."""
+    if array.device is None:
+        value: Any = array.numpy().reshape(())
+        return Struct("Scalar", (reads_optional(None, FLOAT32), np.float32(value)))
+    return Struct("Scalar", (reads(array), np.float32(0)))
+
+
+@functools.lru_cache(maxsize=1024)
+def divisor(value: int) -> Struct:
+    shift = (value - 1).bit_length()
+    magic = -(-(1 << (63 + shift)) // value)
+    return Struct("Divisor", (np.int64(value), np.uint64(magic), np.uint32(shift)))
+
+
+def boolean(value: bool) -> str:
+    """A template argument."""
+    return "true" if value else "false"

@@ -1,0 +1,143 @@
+"""The record that every input becomes, whichever library holds it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cuquant._runtime.dtypes import DType, listed
+
+VECTOR_BYTES = 16  # the widest load or store
+
+
+class Library(Protocol):
+    """An array library, as the source of results and streams."""
+
+    def empty(self, shape: tuple[int, ...], dtype: DType, device: int | None) -> Array: ...
+
+    def stream(self, device: int) -> int:
+        """The stream that `empty` allocates for."""
+
+    def export(self, array: Array) -> Any:
+        """An array from `empty`, once it is filled, as the caller's own type."""
+
+    def mark_written(self, array: Array) -> None:
+        """Tell the library that an op has overwritten one of its arrays."""
+
+
+@dataclass(slots=True, eq=False)
+class Array:
+    pointer: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes
+    dtype: DType
+    device: int | None  # None is the host
+    library: Library
+    owner: Any  # keeps the memory alive; for a host array, also see `host`
+    host: NDArray[Any] | None = None
+    stream: int | None = None  # set if the array itself names the stream that its data is ready on
+    writable: bool = True
+    needs_gradient: bool = False
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def device_name(self) -> str:
+        return "cpu" if self.device is None else f"cuda:{self.device}"
+
+    def numpy(self) -> NDArray[Any]:
+        assert self.host is not None, "device data never goes to the host unasked"
+        return self.host
+
+    def require_dtype(self, name: str, allowed: Sequence[DType]) -> Array:
+        if self.dtype not in allowed:
+            raise TypeError(f"{name} must be {listed(allowed)}, got {self.dtype}")
+        return self
+
+    def merged_stride(self, start: int, stop: int) -> int | None:
+        """The stride of axes `start` to `stop` taken as one; None if they cannot be, 0 if it is moot."""
+        stride, span = None, 1
+        for length, step in zip(self.shape[start:stop][::-1], self.strides[start:stop][::-1], strict=True):
+            if length != 1:
+                if stride is None:
+                    stride = step
+                elif step != stride * span:
+                    return None
+                span *= length
+        return stride or 0
+
+    def has_adjacent_values(self) -> bool:
+        """Whether the last axis has no gaps."""
+        return self.shape[-1] <= 1 or self.strides[-1] == self.dtype.itemsize
+
+    def is_packed(self) -> bool:
+        """Whether kernels, or NumPy's flat views, can take the array as it is."""
+        if self.host is not None:
+            return self.host.flags.c_contiguous and self.host.flags.aligned and self.host.dtype.isnative
+        size = self.size
+        contiguous = size == 1 or self.merged_stride(0, len(self.shape)) == self.dtype.itemsize
+        return size == 0 or (contiguous and self.pointer % VECTOR_BYTES == 0)
+
+    def is_same_view(self, other: Array) -> bool:
+        return (self.pointer, self.shape, self.dtype) == (other.pointer, other.shape, other.dtype) and all(
+            length == 1 or mine == theirs
+            for length, mine, theirs in zip(self.shape, self.strides, other.strides, strict=True)
+        )
+
+    def overlaps(self, other: Array) -> bool:
+        """Whether a byte lies in both. Interleaved views, such as q and k of one buffer, do not overlap."""
+        if self.device != other.device or 0 in self.shape or 0 in other.shape:
+            return False
+        (start, stop), (other_start, other_stop) = self._extent(), other._extent()
+        if stop <= other_start or other_stop <= start:
+            return False
+        try:
+            return bool(np.shares_memory(self._outline(), other._outline(), 100_000))  # type: ignore[arg-type,unused-ignore]
+        except np.exceptions.TooHardError:
+            return True
+
+    def overlaps_itself(self) -> bool:
+        """Whether two elements may lie in one place, as in a broadcast view."""
+        reach = self.dtype.itemsize
+        for stride, length in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
+            if length > 1:
+                if stride < reach:
+                    return self.size > 0
+                reach += stride * (length - 1)
+        return False
+
+    def _extent(self) -> tuple[int, int]:
+        start, stop = self.pointer, self.pointer + self.dtype.itemsize
+        for length, stride in zip(self.shape, self.strides, strict=True):
+            if stride < 0:
+                start += stride * (length - 1)
+            else:
+                stop += stride * (length - 1)
+        return start, stop
+
+    def _outline(self) -> NDArray[Any]:
+        """The same addresses as a NumPy array, for its overlap solver. It must never be read."""
+        interface = {
+            "version": 3,
+            "data": (self.pointer, True),
+            "shape": self.shape,
+            "strides": self.strides,
+            "typestr": f"|V{self.dtype.itemsize}",
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+def packed_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

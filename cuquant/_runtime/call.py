@@ -1,0 +1,156 @@
+"""What every op does around its arithmetic: one device, one stream, packed inputs and a safe `out`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from cuquant._runtime import backend, kernels
+from cuquant._runtime.array import Array
+from cuquant._runtime.backend import DeviceInfo
+from cuquant._runtime.copies import plan_copy
+from cuquant._runtime.dtypes import FLOATS, DType, float_dtype
+from cuquant._runtime.libraries import wrap
+
+
+def same_device(arrays: Mapping[str, Array]) -> None:
+    (first_name, first), *others = arrays.items()
+    for name, array in others:
+        if array.device != first.device:
+            raise ValueError(
+                f"{name} is on {array.device_name} but {first_name} is on {first.device_name}: move them to one device"
+            )
+
+
+class Result:
+    """One result of a call. `array` is where it must end up; `target` is where the op writes it."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: DType, out: Any, array: Array | None) -> None:
+        self.shape, self.dtype, self.out, self.array = shape, dtype, out, array
+        self.target: Array | None = None
+
+
+class Call:
+    """An op's arrays, by name. The first one gives the results their library, device and stream.
+
+    An op describes its results, which checks them, before it allocates, packs or launches anything.
+    """
+
+    def __init__(self, arrays: Mapping[str, Array | None], *, differentiable: bool = True) -> None:
+        self.arrays = {name: array for name, array in arrays.items() if array is not None}
+        same_device(self.arrays)
+        for name, array in self.arrays.items():
+            if array.needs_gradient and differentiable:
+                raise RuntimeError(
+                    f"{name} requires a gradient, and this op has none: "
+                    f"call it under torch.no_grad(), or pass {name}.detach()"
+                )
+        self._first = next(iter(self.arrays.values()))
+        self.device = self._first.device
+        self._results: list[Result] = []
+        self._temporaries: list[Array] = []
+        self._stream: int | None = None
+        self._other_streams: set[int] = set()
+
+    @property
+    def info(self) -> DeviceInfo:
+        assert self.device is not None
+        return backend.active().device_info(self.device)
+
+    def result(self, shape: tuple[int, ...], default: DType, dtype: Any, out: Any, name: str = "out") -> Result:
+        """Check `dtype` and `out`. The result's dtype is `dtype`, or else `out`'s, or else `default`."""
+        chosen = None if dtype is None else float_dtype(dtype)
+        array = None
+        if out is not None:
+            array = wrap(out, name).require_dtype(name, FLOATS if chosen is None else (chosen,))
+            chosen = array.dtype
+            same_device({next(iter(self.arrays)): self._first, name: array})
+            if array.shape != shape:
+                raise ValueError(f"{name} must have shape {shape}, got {array.shape}")
+            if not array.writable or array.needs_gradient or isinstance(out, np.generic):
+                raise ValueError(f"{name} must be writable, but it is read-only or requires a gradient")
+            if array.overlaps_itself():
+                raise ValueError(f"{name} must have a place for each element, got strides {array.strides}")
+            if any(other.array is not None and array.overlaps(other.array) for other in self._results):
+                raise ValueError(f"{name} overlaps another output")
+        self._results.append(Result(shape, default if chosen is None else chosen, out, array))
+        return self._results[-1]
+
+    def target(self, result: Result, *, usable: bool | None = None, in_place_of: str | None = None) -> Array:
+        """Where to write a result: `out` itself if it can serve, or else a new packed array.
+
+        `usable` says whether the op can write to `out`'s layout (by default, if it is packed).
+        `out` may be exactly the input named `in_place_of`, but may overlap no other.
+        """
+        out = result.array
+        serves = (
+            out is not None
+            and (out.is_packed() if usable is None else usable)
+            and not any(
+                out.overlaps(array) and not (name == in_place_of and out.is_same_view(array))
+                for name, array in self.arrays.items()
+            )
+        )
+        result.target = out if out is not None and serves else self._empty(result.shape, result.dtype)
+        return result.target
+
+    def packed(self, array: Array) -> Array:
+        """The array, or a copy if it is strided, unaligned or byte-swapped."""
+        return array if array.is_packed() else self.copy_of(array)
+
+    def copy_of(self, array: Array) -> Array:
+        copy = self._empty(array.shape, array.dtype)
+        self._copy(array, copy)
+        return copy
+
+    def launch(self, launch: kernels.Launch) -> None:
+        assert self.device is not None
+        if self._stream is None:
+            self._stream = self._join_streams(self.device)
+        kernels.run(launch, self.device, self._stream)
+
+    def finish(self) -> list[Any]:
+        """The results, as the caller's arrays."""
+        for result in self._results:
+            assert result.target is not None
+            if result.array is not None and result.array is not result.target:
+                self._copy(result.target, result.array)
+        for stream in self._other_streams:
+            assert self._stream is not None
+            assert self.device is not None
+            backend.active().order_streams(self._stream, stream, self.device)
+        return [self._export(result) for result in self._results]
+
+    def _export(self, result: Result) -> Any:
+        if result.array is None:
+            assert result.target is not None
+            return self._first.library.export(result.target)
+        result.array.library.mark_written(result.array)
+        return result.out
+
+    def _empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        # Held until the call ends, so that the allocator cannot hand the memory out again meanwhile.
+        self._temporaries.append(self._first.library.empty(shape, dtype, self.device))
+        return self._temporaries[-1]
+
+    def _copy(self, source: Array, target: Array) -> None:
+        if self.device is None:
+            np.copyto(target.numpy(), source.numpy())
+        elif source.size:
+            self.launch(plan_copy(source, target))
+
+    def _join_streams(self, device: int) -> int:
+        """The stream to launch on, made to wait for any other that an array names as its own.
+
+        CuPy's and torch's arrays name none: as in those libraries, ordering them is the caller's job.
+        """
+        allocator_stream = self._first.library.stream(device)
+        stream = allocator_stream if self._first.stream is None else self._first.stream
+        arrays = (*self.arrays.values(), *(result.array for result in self._results))
+        named = {array.stream for array in arrays if array is not None and array.stream is not None}
+        self._other_streams = (named | {allocator_stream}) - {stream}
+        for other in self._other_streams:
+            backend.active().order_streams(other, stream, device)
+        return stream

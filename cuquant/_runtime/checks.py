@@ -1,0 +1,49 @@
+"""Checks of arguments that are plain numbers."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import operator
+from typing import Any
+
+
+def integer(value: Any, name: str, *, minimum: int | None = None) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if minimum is not None and int(value) < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {value}")
+    return int(value)
+
+
+def finite_number(value: Any, name: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    if not math.isfinite(value):
+        raise ValueError(f"{name} must be finite, got {value}")
+    return float(value)
+
+
+def flag(value: Any, name: str) -> bool:
+    # Truthiness would read "false" as true, and choose the wrong layout without a word.
+    if not isinstance(value, numbers.Integral | bool) and type(value).__name__ != "bool":
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def shape(value: Any) -> tuple[int, ...]:
+    try:
+        lengths = tuple(map(operator.index, (value,) if isinstance(value, numbers.Integral) else value))
+    except TypeError:
+        raise TypeError(f"shape must be a sequence of integers, got {value!r}") from None
+    if any(length < 0 for length in lengths):
+        raise ValueError(f"shape must have no negative length, got {lengths}")
+    return lengths
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, multiple: int) -> int:
+    return ceil_div(a, multiple) * multiple

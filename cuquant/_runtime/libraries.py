@@ -1,0 +1,173 @@
+"""The array boundary: NumPy, CuPy, torch, DLPack and `__cuda_array_interface__` objects become `Array`s."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cuquant._runtime import backend
+from cuquant._runtime.array import Array, Library, packed_strides
+from cuquant._runtime.dtypes import DType
+
+_DLPACK_HOST = (1, 3)  # ordinary and pinned memory
+_DLPACK_CUDA = (2, 13)  # device and managed memory
+
+
+def _host_array(view: NDArray[Any], library: Library, owner: Any) -> Array:
+    dtype = view.dtype if view.dtype.isnative else view.dtype.newbyteorder("=")
+    pointer = view.ctypes.data
+    return Array(pointer, view.shape, view.strides, dtype, None, library, owner, view, None, view.flags.writeable)
+
+
+@dataclass(frozen=True)
+class NativeLibrary:
+    """NumPy on the host and the backend's arrays on a device. Other libraries' results are made here too."""
+
+    namespace: Any = None  # the array API namespace that results return to, if the input had one
+
+    def empty(self, shape: tuple[int, ...], dtype: DType, device: int | None) -> Array:
+        return wrap(np.empty(shape, dtype) if device is None else backend.active().empty(shape, dtype, device))
+
+    def stream(self, device: int) -> int:
+        return backend.active().current_stream(device)
+
+    def export(self, array: Array) -> Any:
+        if self.namespace is None:
+            return array.owner
+        # NumPy cannot export bfloat16 through DLPack.
+        return (self.namespace.asarray if array.device is None else self.namespace.from_dlpack)(array.owner)
+
+    def mark_written(self, array: Array) -> None:
+        pass
+
+
+class TorchLibrary:
+    """Pointers and streams are read directly, because the DLPack handshake breaks graph capture."""
+
+    def empty(self, shape: tuple[int, ...], dtype: DType, device: int | None) -> Array:
+        torch = sys.modules["torch"]
+        place = "cpu" if device is None else f"cuda:{device}"
+        return self.wrap(torch.empty(shape, dtype=getattr(torch, dtype.name), device=place), "the result")
+
+    def stream(self, device: int) -> int:
+        return int(sys.modules["torch"].cuda.current_stream(device).cuda_stream)
+
+    def export(self, array: Array) -> Any:
+        return array.owner
+
+    def mark_written(self, array: Array) -> None:
+        # Autograd then refuses a backward pass that needed the old values.
+        if not array.owner.is_inference():
+            sys.modules["torch"].autograd.graph.increment_version(array.owner)
+
+    def wrap(self, tensor: Any, name: str) -> Array:
+        torch = sys.modules["torch"]
+        if tensor.layout != torch.strided or not (tensor.is_cuda or tensor.is_cpu):
+            raise ValueError(f"{name} must be a dense CPU or CUDA tensor, got {tensor.layout} on {tensor.device}")
+        if tensor.is_neg():
+            raise ValueError(f"{name} is negated lazily, so its memory has the wrong sign: pass {name}.resolve_neg()")
+        dtype = _from_torch_dtype(tensor.dtype)
+        if dtype is None:
+            raise TypeError(f"{name} has dtype {tensor.dtype}, which has no NumPy counterpart: pass its bytes")
+        if tensor.is_cuda:
+            strides = tuple(stride * dtype.itemsize for stride in tensor.stride())
+            array = Array(tensor.data_ptr(), tuple(tensor.shape), strides, dtype, tensor.get_device(), self, tensor)
+        else:
+            # `Tensor.numpy` knows neither bfloat16 nor float8, so those travel as integers.
+            plain = tensor.detach()
+            if dtype.type.__module__ != "numpy":
+                plain = plain.view({1: torch.uint8, 2: torch.int16}[dtype.itemsize])
+            array = _host_array(plain.numpy().view(dtype), self, tensor)
+        array.needs_gradient = tensor.requires_grad and torch.is_grad_enabled()
+        return array
+
+
+NATIVE = NativeLibrary()
+TORCH = TorchLibrary()
+
+
+@functools.cache
+def _from_torch_dtype(dtype: Any) -> DType | None:
+    try:
+        return np.dtype(str(dtype).removeprefix("torch."))
+    except TypeError:
+        return None
+
+
+def _library_of(value: Any) -> Library:
+    get_namespace = getattr(value, "__array_namespace__", None)
+    return NATIVE if get_namespace is None else NativeLibrary(get_namespace())
+
+
+def _from_cuda_interface(value: Any, interface: dict[str, Any], name: str) -> Array:
+    if interface.get("mask") is not None:
+        raise ValueError(f"{name} is a masked array, which no op takes")
+    dtype = np.dtype(interface["typestr"])
+    if dtype.kind == "V":
+        # The interface has no code for bfloat16 or float8, but such arrays know their own dtype.
+        dtype = np.dtype(getattr(value, "dtype", dtype))
+    if not dtype.isnative:
+        raise TypeError(f"{name} must have native byte order on a device, got {dtype}")
+    shape = tuple(interface["shape"])
+    strides = tuple(interface.get("strides") or packed_strides(shape, dtype.itemsize))
+    pointer, read_only = interface["data"]
+    device = backend.active().device_of(pointer) if pointer else backend.active().current_device()
+    stream = interface.get("stream")
+    return Array(pointer or 0, shape, strides, dtype, device, _library_of(value), value, None, stream, not read_only)
+
+
+def _from_dlpack(value: Any, name: str) -> Array:
+    device_type = int(value.__dlpack_device__()[0])
+    if device_type in _DLPACK_HOST:
+        view = np.asarray(value) if hasattr(value, "__array__") else np.from_dlpack(value)
+        return _host_array(view, _library_of(value), value)
+    if device_type not in _DLPACK_CUDA:
+        raise ValueError(f"{name} must be on the CPU or a CUDA device, got DLPack device type {device_type}")
+    array = wrap(backend.active().from_dlpack(value), name)
+    assert array.device is not None
+    array.library = _library_of(value)
+    array.stream = NATIVE.stream(array.device)  # the one that the handshake ordered it on
+    array.writable = not _is_immutable(value)
+    return array
+
+
+def _is_immutable(value: Any) -> bool:
+    # JAX exports its buffers as writable, though other arrays may share them.
+    return type(value).__module__.partition(".")[0] in ("jax", "jaxlib")
+
+
+def wrap(value: Any, name: str = "array") -> Array:
+    """Describe `value` without copying it. `name` is for error messages."""
+    if isinstance(value, np.ndarray | np.generic):
+        if type(value).__name__ == "MaskedArray":
+            raise ValueError(f"{name} is a masked array, which no op takes")
+        return _host_array(np.asarray(value), NATIVE, value)
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):
+        return TORCH.wrap(value, name)
+    # Looked up on the type: on an instance it is a property that does real work.
+    has_interface = hasattr(type(value), "__cuda_array_interface__") or "__cuda_array_interface__" in getattr(
+        value, "__dict__", ()
+    )
+    has_dlpack = hasattr(value, "__dlpack_device__")
+    if has_interface and (not has_dlpack or int(value.__dlpack_device__()[0]) in _DLPACK_CUDA):
+        memory = backend.active().describe(value)
+        if memory is not None:
+            return Array(*memory, NATIVE, value)
+    if has_dlpack:
+        return _from_dlpack(value, name)
+    if (interface := getattr(value, "__cuda_array_interface__", None)) is not None:
+        return _from_cuda_interface(value, interface, name)
+    raise TypeError(
+        f"{name} must be a NumPy, CuPy or torch array, or have DLPack or __cuda_array_interface__, "
+        f"got {type(value).__name__}"
+    )
+
+
+def wrap_optional(value: Any, name: str) -> Array | None:
+    return None if value is None else wrap(value, name)

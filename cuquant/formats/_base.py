@@ -1,0 +1,132 @@
+"""What a weight format is. Defining a named subclass enrols it in the tests and the benchmarks."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cuquant._runtime.arguments import Struct
+from cuquant._runtime.array import Array
+from cuquant._runtime.dtypes import DType, listed
+
+Shape: TypeAlias = tuple[int, ...]
+HostArrays: TypeAlias = Mapping[str, NDArray[Any]]
+Floats: TypeAlias = NDArray[np.float32]
+
+SLAB_VALUES = 1 << 17  # so that a slab and its temporaries stay in the CPU's cache
+
+FORMATS: dict[str, type[Format]] = {}
+
+
+@dataclass(frozen=True)
+class Stored:
+    """One of a format's arrays."""
+
+    dtypes: tuple[DType, ...]
+    shape: Shape  # if it has one axis, any shape of that size will do
+    optional: bool = False
+    other_shapes: tuple[Shape, ...] = ()
+
+    @property
+    def is_scalar(self) -> bool:
+        """A scalar may be given as a number, and may stay on the host when the rest is on a device."""
+        return self.shape == ()
+
+    def check(self, array: Array, name: str, format: Format, weight_shape: Shape) -> None:
+        array.require_dtype(name, self.dtypes)
+        size = math.prod(self.shape)
+        if len(self.shape) <= 1:
+            if array.size == size:
+                return
+            expected, got = f"{size} element{'s' * (size != 1)}", str(array.size)
+        else:
+            # A matrix of the right size but another shape is most likely transposed.
+            if array.shape in (self.shape, as_matrix(self.shape), (size,), *self.other_shapes):
+                return
+            expected, got = f"shape {self.shape}", str(array.shape)
+        raise ValueError(f"{name} must have {expected} for a weight of shape {weight_shape} in {format}, got {got}")
+
+
+def as_matrix(shape: Shape) -> tuple[int, int]:
+    return math.prod(shape[:-1]), shape[-1] if shape else 1
+
+
+class Format(ABC):
+    """A weight format. Its fields are public; its methods are how the ops use it, and may change."""
+
+    name: ClassVar[str]
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            FORMATS[cls.name] = cls
+
+    @classmethod
+    def variants(cls) -> tuple[Self, ...]:
+        """An instance for each way in which the format's kernels differ, the default first."""
+        return (cls(),)
+
+    @abstractmethod
+    def stored(self, shape: Shape) -> dict[str, Stored]:
+        """The arrays of a weight of this shape, `data` first. Raises ValueError if it cannot have the shape."""
+
+    @abstractmethod
+    def encode(self, x: NDArray[Any]) -> dict[str, NDArray[Any]]:
+        """Quantize a packed array of finite floats."""
+
+    @abstractmethod
+    def decode(self, arrays: HostArrays, shape: Shape, start: int, stop: int) -> Floats:
+        """Values `start` to `stop` of the flattened weight, both multiples of `granule`, from packed arrays."""
+
+    def granule(self, shape: Shape) -> int:
+        """A divisor of the row length."""
+        return as_matrix(shape)[1]
+
+    @abstractmethod
+    def decoder(self, arrays: Mapping[str, Array], shape: Shape) -> Struct:
+        """The CUDA decoder over packed arrays: see `kernels_cu/formats/decoder.cuh`."""
+
+    @abstractmethod
+    def has_runs(self, shape: Shape, length: int) -> bool:
+        """Whether the decoder can load `length` values at every multiple of `length`."""
+
+    def has_swizzled_scales(self) -> bool:
+        return False
+
+    def fits_tensor_cores(self, shape: Shape) -> bool:
+        """Whether the decoder has what `kernels_cu/ops/matmul_tensor_core.cuh` needs."""
+        return False
+
+
+def names() -> list[str]:
+    """The name of every format, as `quantize` and `QTensor` take it."""
+    return sorted(FORMATS)
+
+
+def resolve(format: Any) -> Format:
+    if isinstance(format, Format):
+        return format
+    if isinstance(format, type) and format in FORMATS.values():
+        raise TypeError(f"format must be an instance, such as {format.__name__}(), got the class")
+    if not isinstance(format, str):
+        raise TypeError(f"format must be a name or an object from cuquant.formats, got {format!r}")
+    if format.lower() not in FORMATS:
+        raise ValueError(f"format must be {listed(names())}, got {format!r}")
+    return FORMATS[format.lower()]()
+
+
+def slabs(count: int, granule: int, values: int = SLAB_VALUES) -> list[tuple[int, int]]:
+    """Split `count` values into ranges of whole granules, about `values` long."""
+    if count == 0:
+        return []
+    step = max(values // granule, 1) * granule
+    return [(start, min(start + step, count)) for start in range(0, count, step)]
+
+
+def row_slabs(rows: int, columns: int, values: int = SLAB_VALUES) -> list[slice]:
+    return [slice(start // columns, stop // columns) for start, stop in slabs(rows * columns, columns, values)]

@@ -1,0 +1,96 @@
+"""Signed 4-bit integers with a scale for each group of a row."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from cuquant._runtime import checks
+from cuquant._runtime.arguments import Struct, reads, reads_bytes
+from cuquant._runtime.array import Array
+from cuquant._runtime.checks import ceil_div
+from cuquant._runtime.dtypes import CUDA_NAMES, FLOATS, INT8, UINT8
+from cuquant.formats._base import Floats, Format, HostArrays, Shape, Stored, as_matrix, row_slabs
+from cuquant.formats._nibbles import look_up_pairs, pack_nibbles, pair_table
+
+_PAIRS = pair_table(np.r_[0:8, -8:0].astype(np.float32), high_first=False)
+
+
+@dataclass(frozen=True)
+class Int4(Format):
+    """Two's-complement nibbles, the even column low. `group_size=None` gives each row one scale.
+
+    The last group of a row may be short. `quantize` follows compressed-tensors' symmetric rule.
+    """
+
+    group_size: int | None = 128
+
+    name = "int4"
+
+    def __post_init__(self) -> None:
+        if self.group_size is not None:
+            object.__setattr__(self, "group_size", checks.integer(self.group_size, "group_size", minimum=1))
+            if self.group_size >= 2**31:
+                raise ValueError(f"group_size must be below 2**31, or None for whole rows, got {self.group_size}")
+
+    @classmethod
+    def variants(cls) -> tuple[Self, ...]:
+        return tuple(cls(group_size) for group_size in (128, 64, 32, None))
+
+    def _groups(self, columns: int) -> int:
+        return 1 if self.group_size is None else ceil_div(columns, self.group_size)
+
+    def _per_column(self, scales: NDArray[Any], columns: int) -> Floats:
+        widened = scales.astype(np.float32)
+        if self.group_size is None or self.group_size >= columns:
+            return widened
+        return np.repeat(widened, self.group_size, axis=1)[:, :columns]
+
+    def stored(self, shape: Shape) -> dict[str, Stored]:
+        if not shape:
+            raise ValueError("an Int4 weight needs at least one axis, got shape ()")
+        *leading, columns = shape
+        return {
+            "data": Stored((UINT8, INT8), (*leading, ceil_div(columns, 2))),
+            "scales": Stored(FLOATS, (*leading, self._groups(columns))),
+        }
+
+    def encode(self, x: NDArray[Any]) -> dict[str, NDArray[Any]]:
+        rows, columns = as_matrix(x.shape)
+        matrix = x.reshape(rows, columns)
+        data = np.empty((rows, ceil_div(columns, 2)), np.uint8)
+        scales = np.ones((rows, self._groups(columns)), x.dtype)
+        for slab in row_slabs(rows, columns):
+            values = matrix[slab].astype(np.float32)
+            largest = np.maximum.reduceat(np.abs(values), np.arange(0, columns, self.group_size or columns), axis=1)
+            # The scale and the quotient are both rounded to the weight's dtype.
+            scale = (largest / np.float32(7.5)).astype(x.dtype)
+            scale[scale == 0] = ml_dtypes.finfo(x.dtype).eps
+            quotients = (values / self._per_column(scale, columns)).astype(x.dtype).astype(np.float32)
+            codes = np.clip(np.rint(quotients), -8, 7).astype(np.int8).view(np.uint8) & np.uint8(15)
+            data[slab], scales[slab] = pack_nibbles(codes, high_first=False), scale
+        stored = self.stored(x.shape)
+        return {"data": data.reshape(stored["data"].shape), "scales": scales.reshape(stored["scales"].shape)}
+
+    def decode(self, arrays: HostArrays, shape: Shape, start: int, stop: int) -> Floats:
+        rows, columns = as_matrix(shape)
+        slab = slice(start // columns, stop // columns)
+        values = look_up_pairs(_PAIRS, arrays["data"].reshape(rows, -1)[slab])[:, :columns]
+        values *= self._per_column(arrays["scales"].reshape(rows, -1)[slab], columns)
+        return values.reshape(-1)
+
+    def decoder(self, arrays: Mapping[str, Array], shape: Shape) -> Struct:
+        data, scales, columns = arrays["data"], arrays["scales"], shape[-1]
+        fields = (reads_bytes(data), reads(scales), np.int64(ceil_div(columns, 2)), np.int64(self._groups(columns)))
+        return Struct(f"Int4<{self.group_size or 0}, {CUDA_NAMES[scales.dtype]}>", fields, "formats/int4.cuh")
+
+    def has_runs(self, shape: Shape, length: int) -> bool:
+        return shape[-1] % length == 0 and (self.group_size or 0) % length == 0
+
+    def fits_tensor_cores(self, shape: Shape) -> bool:
+        return self.has_runs(shape, 32)

@@ -1,0 +1,149 @@
+"""NVFP4: E2M1 codes, an E4M3 scale for each 16 of a row, and one float32 scale for the tensor."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cuquant._runtime.arguments import Struct, boolean, reads_bytes, scalar
+from cuquant._runtime.array import Array
+from cuquant._runtime.checks import ceil_div, round_up
+from cuquant._runtime.dtypes import E4M3, FLOAT32, UINT8, listed
+from cuquant.formats._base import Floats, Format, HostArrays, Shape, Stored, as_matrix
+from cuquant.formats._nibbles import look_up_pairs, pair_table
+from cuquant.formats._nvfp4_encoders import BLOCK, ENCODERS, encode
+from cuquant.formats._tables import E2M1_VALUES
+
+_E4M3_VALUES = np.arange(256, dtype=np.uint8).view(E4M3).astype(np.float32)
+_PAIRS = {high_first: pair_table(E2M1_VALUES.values, high_first=high_first) for high_first in (False, True)}
+
+
+class Layout(NamedTuple):
+    high_first: bool = False
+    swizzled: bool = False
+    divides: bool = False  # by the global scale
+    padded: bool = False  # the codes, to whole tiles of 16 by 16
+
+
+_LAYOUTS = {
+    "modelopt": Layout(),
+    "comfyui": Layout(high_first=True, swizzled=True, padded=True),
+    "compressed-tensors": Layout(divides=True),
+    "torchao": Layout(),
+}
+
+
+def _swizzled_index(rows: slice, blocks: int) -> NDArray[np.intp]:
+    """Where each scale of these rows lies: in tiles of 128 rows by 4 scales, the rows interleaved 32 apart."""
+    row, block = np.ogrid[rows, 0:blocks]
+    within_row = block // 4 * 512 + block % 4
+    index: NDArray[np.intp] = row // 128 * 128 * round_up(blocks, 4) + row % 32 * 16 + row // 32 % 4 * 4 + within_row
+    return index
+
+
+class NVFP4Base(Format):
+    """Decoding, which depends only on the layout."""
+
+    @property
+    @abstractmethod
+    def layout(self) -> Layout: ...
+
+    def stored(self, shape: Shape) -> dict[str, Stored]:
+        layout = self.layout
+        if layout.swizzled and len(shape) != 2:
+            raise ValueError(f"an NVFP4 weight with swizzled scales must be a matrix, got shape {shape}")
+        if not shape or (shape[-1] % BLOCK and not layout.padded):
+            raise ValueError(f"an NVFP4 weight's rows must be a multiple of {BLOCK} long, got shape {shape}")
+        *leading, blocks = (*shape[:-1], ceil_div(shape[-1], BLOCK))
+        data = Stored((UINT8,), (*leading, blocks * BLOCK // 2))
+        if layout.padded:
+            data = Stored((UINT8,), (round_up(shape[0], BLOCK), data.shape[1]), other_shapes=(data.shape,))
+        scales = (round_up(shape[0], 128) * round_up(blocks, 4),) if layout.swizzled else (*leading, blocks)
+        return {"data": data, "scales": Stored((E4M3, UINT8), scales), "global_scale": Stored((FLOAT32,), ())}
+
+    def decode(self, arrays: HostArrays, shape: Shape, start: int, stop: int) -> Floats:
+        layout, columns = self.layout, shape[-1]
+        rows, blocks = slice(start // columns, stop // columns), ceil_div(columns, BLOCK)
+        stored = arrays["scales"].reshape(-1).view(np.uint8)
+        scale_bytes = stored[_swizzled_index(rows, blocks)] if layout.swizzled else stored.reshape(-1, blocks)[rows]
+        apply_global = np.divide if layout.divides else np.multiply
+        scales = apply_global(_E4M3_VALUES, arrays["global_scale"].reshape(()))[scale_bytes]
+        data = arrays["data"].reshape(-1, blocks, BLOCK // 2)[rows]
+        values = look_up_pairs(_PAIRS[layout.high_first], data)
+        values *= scales[..., None]
+        return values.reshape(len(values), -1)[:, :columns].reshape(-1)
+
+    def decoder(self, arrays: Mapping[str, Array], shape: Shape) -> Struct:
+        layout, blocks = self.layout, ceil_div(shape[-1], BLOCK)
+        options = ", ".join(map(boolean, (layout.high_first, layout.swizzled, layout.divides)))
+        pointers = (reads_bytes(arrays["data"]), E2M1_VALUES, reads_bytes(arrays["scales"]))
+        sizes = (np.int64(blocks * BLOCK // 2), np.int64(round_up(blocks, 4) if layout.swizzled else blocks))
+        return Struct(f"NVFP4<{options}>", (*pointers, scalar(arrays["global_scale"]), *sizes), "formats/nvfp4.cuh")
+
+    def has_runs(self, shape: Shape, length: int) -> bool:
+        return shape[-1] % length == 0
+
+    def has_swizzled_scales(self) -> bool:
+        return self.layout.swizzled
+
+
+@dataclass(frozen=True, repr=False)
+class RawNVFP4(NVFP4Base):
+    """Any pairing of nibble order and scale layout, for `dequantize_nvfp4`."""
+
+    high_first: bool
+    swizzled: bool
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.high_first, self.swizzled)
+
+    def encode(self, x: NDArray[Any]) -> dict[str, NDArray[Any]]:
+        raise TypeError("a layout alone has no rounding rule: quantize with NVFP4(convention)")
+
+    def __repr__(self) -> str:
+        return f"NVFP4 with {'swizzled' if self.swizzled else 'row-major'} scales"
+
+
+@dataclass(frozen=True)
+class NVFP4(NVFP4Base):
+    """NVFP4 as one library stores and rounds it: "modelopt", "comfyui", "compressed-tensors" or "torchao"."""
+
+    convention: str = "modelopt"
+
+    name = "nvfp4"
+
+    def __post_init__(self) -> None:
+        spelled = str(self.convention).lower().replace("_", "-")
+        convention = "comfyui" if spelled == "comfy" else spelled
+        if convention not in _LAYOUTS:
+            raise ValueError(f"convention must be {listed(list(_LAYOUTS))}, got {self.convention!r}")
+        object.__setattr__(self, "convention", convention)
+
+    @classmethod
+    def variants(cls) -> tuple[Self, ...]:
+        return tuple(cls(convention) for convention in _LAYOUTS)
+
+    @property
+    def layout(self) -> Layout:
+        return _LAYOUTS[self.convention]
+
+    def encode(self, x: NDArray[Any]) -> dict[str, NDArray[Any]]:
+        stored = self.stored(x.shape)
+        matrix = x.reshape(as_matrix(x.shape))
+        if self.layout.padded and any(length % BLOCK for length in matrix.shape):
+            matrix = np.pad(matrix, [(0, -length % BLOCK) for length in matrix.shape])
+        data, scales, global_scale = encode(matrix, ENCODERS[self.convention], high_first=self.layout.high_first)
+        if self.layout.swizzled:
+            rows, blocks = scales.shape
+            swizzled = np.zeros((round_up(rows, 128), round_up(blocks, 4)), E4M3)
+            swizzled.reshape(-1)[_swizzled_index(slice(0, rows), blocks)] = scales
+            scales = swizzled
+        else:
+            scales = scales.reshape(stored["scales"].shape)
+        return {"data": data.reshape(stored["data"].shape), "scales": scales, "global_scale": global_scale}

@@ -1,0 +1,92 @@
+"""How each library rounds to NVFP4. They differ in the order of operations and in their floors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cuquant._runtime.dtypes import E4M3, DType
+from cuquant.formats._base import Floats, row_slabs
+from cuquant.formats._nibbles import pack_nibbles
+
+BLOCK = 16
+_LARGEST_CODE = np.float32(6)
+_LARGEST_SCALE = np.float32(448)
+_LARGEST = _LARGEST_CODE * _LARGEST_SCALE
+
+
+class Encoder(NamedTuple):
+    global_scale: Callable[[Any, DType], Any]  # from the tensor's largest magnitude and its dtype
+    scales: Callable[[Floats, Any], Any]  # from each block's largest magnitude and the global scale
+    quotients: Callable[[Floats, Floats, Any], Any]  # from the values, the rounded scales and the global scale
+
+
+def _rounded(value: Any, dtype: DType) -> Any:
+    return np.asarray(value).astype(dtype).astype(np.float32)
+
+
+def _in_own_dtype(value: Any, dtype: DType) -> Any:
+    """Rounded to the weight's dtype, unless that would lose the tensor: float16 holds few global scales."""
+    rounded = _rounded(value, dtype)
+    return rounded if abs(rounded - value) <= value / 16 else value
+
+
+def _reciprocal_global_scale(largest: Any, dtype: DType) -> Any:
+    scale = _in_own_dtype(_in_own_dtype(1 / largest, dtype) * _LARGEST, dtype)
+    return np.minimum(scale, np.finfo(np.float32).max) if largest else np.float32(1)
+
+
+def _compressed_tensors_scales(largest: Floats, global_scale: Any) -> Any:
+    scales = global_scale * (largest / _LARGEST_CODE)
+    return np.where(_rounded(np.minimum(scales, _LARGEST_SCALE), E4M3) == 0, np.float32(0.125), scales)
+
+
+ENCODERS = {
+    "modelopt": Encoder(
+        lambda largest, dtype: largest / _LARGEST,
+        lambda largest, g: np.where(largest == 0, 1, np.maximum(largest / (_LARGEST_CODE * g), np.float32(2**-9))),
+        lambda x, s, g: x / (s * g),
+    ),
+    "comfyui": Encoder(
+        lambda largest, dtype: _in_own_dtype(largest / _LARGEST, dtype),
+        lambda largest, g: largest / _LARGEST_CODE / g,
+        lambda x, s, g: np.where(s * g == 0, 0, x / (s * g)),
+    ),
+    "compressed-tensors": Encoder(_reciprocal_global_scale, _compressed_tensors_scales, lambda x, s, g: x / (s / g)),
+    "torchao": Encoder(
+        lambda largest, dtype: largest / _LARGEST,
+        lambda largest, g: np.maximum(largest / _LARGEST_CODE / g, np.float32(2**-6)),
+        lambda x, s, g: np.where(np.isfinite(1 / g / s), x * (1 / g / s), x / (s * g)),
+    ),
+}
+
+
+def to_e2m1(values: Floats) -> NDArray[np.uint8]:
+    """The nearest code, a tie going to the even one. Keeps the sign of zero, and saturates."""
+    magnitudes = np.abs(values)
+    codes = np.signbit(values).astype(np.uint8) << np.uint8(3)
+    for below, midpoint in enumerate((0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)):
+        codes += magnitudes >= midpoint if below % 2 else magnitudes > midpoint
+    return codes
+
+
+def encode(matrix: NDArray[Any], encoder: Encoder, *, high_first: bool) -> tuple[NDArray[Any], ...]:
+    """The packed codes, the row-major scales and the global scale."""
+    rows, columns = matrix.shape
+    slabs = row_slabs(rows, columns)
+    largest = max((np.abs(matrix[slab].astype(np.float32)).max() for slab in slabs), default=np.float32(0))
+    global_scale = np.array(encoder.global_scale(largest, matrix.dtype), np.float32)
+    data = np.empty((rows, columns // 2), np.uint8)
+    scales = np.empty((rows, columns // BLOCK), E4M3)
+    for slab in slabs:
+        blocks = matrix[slab].astype(np.float32).reshape(-1, columns // BLOCK, BLOCK)
+        # A tensor of zeros has a global scale of 0, and 0 / 0 must not become a NaN scale or code.
+        unrounded = np.nan_to_num(encoder.scales(np.abs(blocks).max(axis=2), global_scale))
+        scales[slab] = np.minimum(unrounded, _LARGEST_SCALE).astype(E4M3)
+        quotients = encoder.quotients(blocks, scales[slab].astype(np.float32)[..., None], global_scale)
+        codes = to_e2m1(np.nan_to_num(quotients))
+        data[slab] = pack_nibbles(codes.reshape(-1, columns), high_first=high_first)
+    return data, scales, global_scale

@@ -1,0 +1,119 @@
+"""A quantized weight: a format, a logical shape and the stored arrays."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cuquant._runtime import checks, transfer
+from cuquant._runtime.array import Array
+from cuquant._runtime.call import Call, same_device
+from cuquant._runtime.dtypes import FLOAT32, DType, float_dtype, listed
+from cuquant._runtime.libraries import TORCH, wrap
+from cuquant.formats._base import Format, Shape, resolve
+
+
+class Weight:
+    """A weight's arrays for the length of one call, checked against its format.
+
+    `labels` gives the names that the caller knows the arrays by, for error messages.
+    """
+
+    def __init__(self, format: Format, shape: Shape, arrays: Mapping[str, Any], labels: Mapping[str, str]) -> None:
+        self.format, self.shape = format, shape
+        self.arrays: dict[str, Array] = {}
+        self.located: dict[str, Array] = {}  # by label, without the scalars that are passed by value
+        stored = format.stored(shape)
+        for name, value in arrays.items():
+            if name not in stored and value is not None:
+                raise ValueError(f"{format} has no array named {name!r}: it takes {listed(list(stored))}")
+        for name, expected in stored.items():
+            label, value = labels.get(name, name), arrays.get(name)
+            if value is None:
+                if not expected.optional:
+                    raise ValueError(f"{format} needs the array {label}, which is missing")
+                continue
+            if expected.is_scalar and isinstance(value, numbers.Real):
+                value = np.array(value, np.float32)
+            array = self.arrays[name] = wrap(value, label)
+            expected.check(array, label, format, shape)
+            if array.device is not None or not expected.is_scalar or self.arrays["data"].device is None:
+                self.located[label] = array
+
+    def packed(self, call: Call) -> dict[str, Array]:
+        return {
+            name: call.packed(array) if array.device == call.device else array for name, array in self.arrays.items()
+        }
+
+    def on_host(self, call: Call) -> dict[str, NDArray[Any]]:
+        return {name: array.numpy() for name, array in self.packed(call).items()}
+
+
+class QTensor:
+    """A quantized weight of logical shape `(..., out_features, in_features)`.
+
+    Wraps the stored arrays without copying them, and checks their sizes and dtypes. `format` is an object
+    from `cuquant.formats` or its name. `dtype` is what the weight decodes to by default.
+    """
+
+    def __init__(self, format: Format | str, shape: Any, *, dtype: Any = None, **arrays: Any) -> None:
+        self._format = resolve(format)
+        self._shape = checks.shape(shape)
+        self._dtype = FLOAT32 if dtype is None else float_dtype(dtype)
+        weight = Weight(self._format, self._shape, arrays, {})
+        same_device(weight.located)
+        self._arrays = {
+            name: array.owner if isinstance(arrays[name], numbers.Real) else arrays[name]
+            for name, array in weight.arrays.items()
+        }
+
+    @property
+    def format(self) -> Format:
+        return self._format
+
+    @property
+    def shape(self) -> Shape:
+        return self._shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._dtype
+
+    @property
+    def arrays(self) -> Mapping[str, Any]:
+        """The stored arrays by name, read-only."""
+        return MappingProxyType(self._arrays)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(wrap(array).nbytes for array in self._arrays.values())
+
+    @property
+    def device(self) -> str:
+        """Either "cpu" or "cuda:N"."""
+        return wrap(self._arrays["data"]).device_name
+
+    def to(self, device: Any) -> QTensor:
+        """The same weight on "cpu", "cuda", "cuda:N" or a `torch.device`.
+
+        Torch tensors stay torch tensors, and a `torch.device` makes them. Other arrays become NumPy's on
+        the host and CuPy's on a device. Arrays that are already in place are shared, not copied.
+        """
+        as_torch = wrap(self._arrays["data"]).library is TORCH
+        moved = {name: transfer.move(array, device, as_torch=as_torch) for name, array in self._arrays.items()}
+        return QTensor(self._format, self._shape, dtype=self._dtype, **moved)
+
+    def __repr__(self) -> str:
+        return f"QTensor({self._format}, shape={self._shape}, dtype={self._dtype}, device={self.device!r})"
+
+
+def weight_of(w: Any) -> Weight:
+    """Looks at the arrays afresh on each call, because torch can resize or move a tensor in place."""
+    if not isinstance(w, QTensor):
+        raise TypeError(f"w must be a QTensor, such as cuquant.quantize returns, got {type(w).__name__}")
+    return Weight(w.format, w.shape, w.arrays, {name: f"w's {name}" for name in w.arrays})

@@ -1,0 +1,47 @@
+// One-instruction wrappers for feeding and running the tensor cores (sm_80 on).
+#pragma once
+#include "core/vectors.cuh"
+
+DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// Copies 16 bytes from global to shared memory without passing through registers or L1.
+// If not `present`, reads nothing and writes zeros.
+DEVICE void copy_async(u32 to, const void* from, bool present) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                 ::"r"(to), "l"(from), "r"(present ? 16 : 0) : "memory");
+}
+
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Returns when at most PENDING of this thread's committed groups are unfinished.
+template <int PENDING> DEVICE void await_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+// Lanes 8i to 8i + 7 each name a 16-byte row of matrix i. Lane l receives, in word i, word l % 4 of
+// that matrix's row l / 4.
+DEVICE Bytes<16> load_matrices(u32 row) {
+    Bytes<16> bytes;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(bytes.word[0]), "=r"(bytes.word[1]), "=r"(bytes.word[2]), "=r"(bytes.word[3])
+                 : "r"(row) : "memory");
+    return bytes;
+}
+
+// c (16 x 8) += a (16 x 16) times b (16 x 8). With g = lane / 4 and q = lane % 4, a lane holds
+//   a0: row g,     k = 2q, 2q + 1      a2: row g,     k = 2q + 8, 2q + 9      b0, b1: column g, the same k
+//   a1: row g + 8, k = 2q, 2q + 1      a3: row g + 8, k = 2q + 8, 2q + 9
+//   c[0], c[1]: row g, columns 2q, 2q + 1      c[2], c[3]: row g + 8
+template <class T> DEVICE void multiply_accumulate(f32 (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+    if constexpr (is_same<T, f16>) {
+        asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+                     "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+                     : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+                     : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+    } else {
+        asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+                     "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+                     : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+                     : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+    }
+}

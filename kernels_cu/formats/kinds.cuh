@@ -1,0 +1,79 @@
+// The kinds of code that formats are made of. Each owns its conversions to floats.
+#pragma once
+#include "formats/decoder.cuh"
+
+template <int SIZE> struct Table {
+    f32 entry[SIZE];
+
+    DEVICE void fill(const f32* from) {
+#pragma unroll 1
+        for (int i = threadIdx.x; i < SIZE; i += blockDim.x) entry[i] = from[i];
+    }
+};
+
+// value = table[code] * scale. Sixteen entries lie in sixteen banks, so 4-bit lookups never conflict.
+template <int BITS, bool HIGH_FIRST> struct Lookup {
+    using Shared = Table<1 << BITS>;
+
+    template <int N> static DEVICE void to_floats(const Run<N, BITS>& run, const Shared& table, f32 (&values)[N]) {
+#pragma unroll
+        for (int i = 0; i < N; ++i) {
+            const int bit = BITS * (BITS == 4 && HIGH_FIRST ? i ^ 1 : i);
+            const u32 code = (run.codes.word[bit / 32] >> bit % 32) & ((1 << BITS) - 1);
+            values[i] = exact_mul(table.entry[code], run.scale);
+        }
+    }
+};
+
+// (word & mask) ^ flip. As C++ with two constants this takes two instructions.
+DEVICE u32 mask_and_flip(u32 word, u32 mask, u32 flip) {
+    u32 result;
+    asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(result) : "r"(word), "r"(mask), "r"(flip));
+    return result;
+}
+
+// value = code * scale, for two's-complement nibbles, the even index low.
+//
+// Integer-to-float conversion runs at an eighth of the usual rate, so none is used. Flipping a nibble's
+// top bit gives code + 8. Set in the mantissa of a power of two, where its lowest bit weighs 1, it reads
+// as that power + code + 8, and an exact subtraction leaves the code.
+struct SignedNibbles {
+    using Shared = Nothing;
+
+    template <int N> static DEVICE void to_floats(const Run<N, 4>& run, Shared, f32 (&values)[N]) {
+#pragma unroll
+        for (int i = 0; i < N; ++i) {
+            const int bit = 4 * (i % 4), exponent = 23 - bit;
+            const u32 word = run.codes.word[0] >> 16 * (i / 4);
+            const u32 biased = mask_and_flip(word, 0xf << bit, (127 + exponent) << 23 | 8 << bit);
+            values[i] = exact_mul(exact_add(__uint_as_float(biased), -f32((1 << exponent) + 8)), run.scale);
+        }
+    }
+
+    // Eight codes, unscaled, as 16-bit floats. Pair i holds codes i and i + 4.
+    template <class T> static DEVICE void to_pairs(u32 word, u32 (&pairs)[4]) {
+        constexpr u32 BOTH = 0x00010001;
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+            if constexpr (is_same<T, bf16>) {  // (128 + 8 + code) * 1 - 136
+                const u32 biased = mask_and_flip(word >> 4 * i, 0x000f * BOTH, 0x4308 * BOTH);
+                pairs[i] = pair_fma<T>(biased, 0x3f80 * BOTH, 0xc308 * BOTH);
+            } else if (i % 2 == 0) {  // (1024 + 8 + code) * 1 - 1032
+                const u32 biased = mask_and_flip(word >> 4 * i, 0x000f * BOTH, 0x6408 * BOTH);
+                pairs[i] = pair_fma<T>(biased, 0x3c00 * BOTH, 0xe408 * BOTH);
+            } else {  // float16's mantissa holds a second nibble, which saves a shift: (64 + 8 + code) * 1 - 72
+                const u32 biased = mask_and_flip(word >> 4 * (i - 1), 0x00f0 * BOTH, 0x5480 * BOTH);
+                pairs[i] = pair_fma<T>(biased, 0x3c00 * BOTH, 0xd480 * BOTH);
+            }
+        }
+    }
+
+    // Puts eight adjacent 16-bit activations in that same order: a dot product allows any order that
+    // both sides share.
+    static DEVICE void match_order(const Bytes<16>& activations, u32 (&pairs)[4]) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+            pairs[i] = __byte_perm(activations.word[i / 2], activations.word[i / 2 + 2], i % 2 ? 0x7632 : 0x5410);
+        }
+    }
+};

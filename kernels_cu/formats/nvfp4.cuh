@@ -1,0 +1,48 @@
+// NVFP4: value = E2M1[data] * (E4M3[scale of its 16 columns] * global_scale), or / global_scale.
+// Both small floats go through tables, so no FP4 or FP8 hardware is needed.
+#pragma once
+#include "formats/kinds.cuh"
+
+template <bool HIGH_FIRST, bool SWIZZLED, bool DIVIDES> struct NVFP4 {
+    const u8* data;
+    const f32* e2m1;
+    const u8* scales;
+    Scalar global_scale;
+    i64 row_bytes;
+    i64 scale_columns;  // with the swizzle's padding
+
+    using Kind = Lookup<4, HIGH_FIRST>;
+
+    struct Shared {
+        typename Kind::Shared kind;
+        Table<256> scale;  // for each scale byte, with the global scale applied
+    };
+    template <int N> struct Loaded {
+        Codes<N, 4> codes;
+        u32 scale;
+    };
+
+    DEVICE void prepare(Shared& shared) const {
+        const f32 global = global_scale.get();
+        shared.kind.fill(e2m1);
+#pragma unroll 1
+        for (int byte = threadIdx.x; byte < 256; byte += blockDim.x) {
+            const f32 scale = e4m3_to_float(byte);
+            shared.scale.entry[byte] = DIVIDES ? exact_div(scale, global) : exact_mul(scale, global);
+        }
+    }
+    DEVICE u64 scale_index(u64 row, u64 block) const {
+        if constexpr (SWIZZLED) {  // tiles of 128 rows by 4 scales, the rows interleaved 32 apart
+            return row / 128 * 128 * scale_columns + block / 4 * 512 + row % 32 * 16 + row / 32 % 4 * 4 + block % 4;
+        } else {
+            return row * scale_columns + block;
+        }
+    }
+    template <int N> DEVICE Loaded<N> load(At at) const {
+        return {load_codes<N, 4, HIGH_FIRST>(data + at.row * row_bytes, at.column),
+                scales[scale_index(at.row, u64(at.column) / 16)]};
+    }
+    template <int N> DEVICE Run<N, 4> arrange(const Loaded<N>& loaded, const Shared& shared) const {
+        return {loaded.codes, shared.scale.entry[loaded.scale]};
+    }
+};

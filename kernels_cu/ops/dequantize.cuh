@@ -1,0 +1,77 @@
+// out[i] = the decoded weight i, rounded once to out's type, for any decoder.
+//
+// Most of the traffic is the output, so the mapping serves the stores: a lane owns RUN adjacent values
+// (16 bytes of output) and a warp 32 adjacent runs. Each thread loads RUNS runs before it decodes one.
+// `out` is contiguous and 16-byte aligned. RUN is 1 where the format's runs would cross a scale or a row.
+#pragma once
+#include "core/divisor.cuh"
+#include "core/early_start.cuh"
+#include "formats/decoder.cuh"
+
+constexpr int DEQUANTIZE_THREADS = 256;
+
+// A block covers one stretch of the flattened weight.
+struct InOrder {
+    i64 count;
+    Divisor columns;
+
+    DEVICE At place(i64 index) const {
+        const Division position = columns.divide(index);
+        return {index, position.quotient, position.remainder};
+    }
+    template <int RUN, int RUNS> DEVICE At locate(int run) const {
+        return place(i64(blockIdx.x) * (RUNS * DEQUANTIZE_THREADS * RUN) + (run * DEQUANTIZE_THREADS + threadIdx.x) * RUN);
+    }
+    template <int RUN> DEVICE bool holds(At at) const { return at.index + RUN <= count; }
+};
+
+// A block covers a stretch of the eight rows whose swizzled scales share sectors, a row to a warp.
+// In order, it would use a quarter of each sector that it fetched.
+struct BySwizzledRows {
+    i64 rows, columns;
+    Divisor blocks_per_row;
+
+    template <int RUN, int RUNS> DEVICE At locate(int run) const {
+        const Division block = blocks_per_row.divide(blockIdx.x);
+        const u64 octet = block.quotient;
+        const u32 warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
+        const i64 row = octet / 16 * 128 + octet % 16 * 2 + warp / 2 * 32 + warp % 2;
+        const i64 column = block.remainder * (RUNS * WARP * RUN) + (run * WARP + lane) * RUN;
+        return {row * columns + column, row, column};
+    }
+    template <int RUN> DEVICE bool holds(At at) const { return at.row < rows && at.column < columns; }
+};
+
+template <int RUN, int RUNS, class Decoder, class Walk, class Out>
+DEVICE void dequantize(Decoder decoder, Walk walk, Out* out) {
+    __shared__ typename Decoder::Shared shared;
+    await_earlier_kernels();
+
+    At at[RUNS];
+    typename Decoder::template Loaded<RUN> loaded[RUNS];
+#pragma unroll
+    for (int run = 0; run < RUNS; ++run) {
+        at[run] = walk.template locate<RUN, RUNS>(run);
+        if (walk.template holds<RUN>(at[run])) loaded[run] = decoder.template load<RUN>(at[run]);
+    }
+    decoder.prepare(shared);
+    __syncthreads();
+#pragma unroll
+    for (int run = 0; run < RUNS; ++run) {
+        if (walk.template holds<RUN>(at[run])) {
+            f32 values[RUN];
+            decode(decoder, loaded[run], shared, values);
+            store_floats(out + at[run].index, values);
+        }
+    }
+
+    // A format whose blocks ignore rows can end in part of a run.
+    if constexpr (RUN > 1 && is_same<Walk, InOrder>) {
+        const i64 index = (walk.count & -RUN) + threadIdx.x;
+        if (blockIdx.x == gridDim.x - 1 && index < walk.count) {
+            f32 value[1];
+            decode(decoder, decoder.template load<1>(walk.place(index)), shared, value);
+            store_floats(out + index, value);
+        }
+    }
+}
