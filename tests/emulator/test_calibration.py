@@ -1,0 +1,45 @@
+"""The tensor-core layouts, against another compiler's idea of them."""
+
+import pytest
+
+from tests.emulator.calibration import FIXTURES, agrees_with_float64
+from tests.emulator.instructions.tensor import LAYOUTS, Layout
+from tests.emulator.snippets import GEMM, edited, gemm_is_right
+
+# g is the lane's group, q its place in the group, and i the element.
+WRONG_LAYOUTS = {
+    "a: registers 1 and 2 swapped": ("a", 16, 16, lambda g, q, i: (g + i // 4 * 8, 2 * q + i % 2 + i // 2 % 2 * 8)),
+    "a: halves swapped": ("a", 16, 16, lambda g, q, i: (g + i // 2 % 2 * 8, 2 * q + 1 - i % 2 + i // 4 * 8)),
+    "b: registers swapped": ("b", 16, 8, lambda g, q, i: (2 * q + i % 2 + 8 - i // 2 * 8, g)),
+    "b: four consecutive k": ("b", 16, 8, lambda g, q, i: (4 * q + i, g)),
+    "c: registers 1 and 2 swapped": ("c", 16, 8, lambda g, q, i: (g + i % 2 * 8, 2 * q + i // 2)),
+    "c: neighbouring rows": ("c", 16, 8, lambda g, q, i: (2 * g + i // 2, 2 * q + i % 2)),
+    "ldmatrix: halves swapped": ("ldmatrix", 8, 8, lambda g, q, i: (g, 2 * q + 1 - i)),
+    "ldmatrix: always transposed": ("ldmatrix", 8, 8, lambda g, q, i: (2 * q + i, g)),
+    "ldmatrix.trans: not transposed": ("ldmatrix.trans", 8, 8, lambda g, q, i: (g, 2 * q + i)),
+    "ldmatrix.trans: rows four apart": ("ldmatrix.trans", 8, 8, lambda g, q, i: (q + 4 * i, g)),
+}
+
+
+def plant(monkeypatch, error):
+    name, *layout = WRONG_LAYOUTS[error]
+    monkeypatch.setitem(LAYOUTS, name, Layout(*layout))
+
+
+@pytest.mark.parametrize("name", FIXTURES)
+def test_triton_kernel_matches_float64(name):
+    assert agrees_with_float64(name)
+
+
+@pytest.mark.parametrize("error", WRONG_LAYOUTS)
+def test_fixtures_reject_a_wrong_layout(monkeypatch, error):
+    plant(monkeypatch, error)
+    assert not all(map(agrees_with_float64, FIXTURES))
+
+
+def test_an_error_shared_by_kernel_and_emulator_is_seen_only_by_the_fixtures(monkeypatch):
+    confused = edited(GEMM, '"r"(x[0]), "r"(x[1]), "r"(x[2])', '"r"(x[0]), "r"(x[2]), "r"(x[1])')
+    assert not gemm_is_right(confused)
+    plant(monkeypatch, "a: registers 1 and 2 swapped")
+    assert gemm_is_right(confused)
+    assert not any(map(agrees_with_float64, FIXTURES))
