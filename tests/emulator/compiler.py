@@ -28,7 +28,8 @@ def ptx_of(source: str, options: tuple[str, ...], arch: int) -> str:
     path = _cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()}.ptx"
     with contextlib.suppress(OSError):
         return path.read_text()
-    ptx = toolchain.compile_ptx(source, options, arch)
+    # NVRTC takes the names in `#line` directives to be relative to the working directory.
+    ptx = toolchain.compile_ptx(source, options, arch).replace(f'"{Path.cwd()}/', '"')
     with contextlib.suppress(OSError):  # the cache is only a convenience
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
@@ -49,6 +50,6 @@ def program_from_ptx(ptx: str, entry: str) -> Program:
     return Program(kernels[entry])
 
 
-@functools.lru_cache(maxsize=512)
+@functools.lru_cache(maxsize=1024)
 def program_from_source(source: str, entry: str, options: tuple[str, ...], arch: int) -> Program:
     return program_from_ptx(ptx_of(source, options, arch), entry)

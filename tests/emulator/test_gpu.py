@@ -146,6 +146,7 @@ def test_argument_count(hopper):
         ("sad.u32 a, a, a, a;", "unknown instruction or modifier in `sad.u32`"),
         ("add.sat.s32 a, a, a;", "unknown instruction or modifier"),
         ("ld.global.L2::512B.u32 a, [wide];", "unknown instruction or modifier"),
+        ("cvt.f32.f64 a, wide;", "rounding modifier"),
         ("add.s32 a, a;", "2 operands"),
         ("add.s32 a, a, wide;", "64 bits"),
         ("mov.u32 a, %clock;", "not a known register"),

@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from tests.emulator import floats
+from tests.emulator.errors import UnsupportedPtx
 from tests.emulator.instructions.table import Formula, bind, formula, instruction
 from tests.emulator.operands import Operands, Step
 from tests.emulator.values import BITS, UNSIGNED, Value, extend, integer_dtype
@@ -74,6 +75,10 @@ def float_to_integer(operands: Operands, mode: str, ftz: str, result: str, sourc
 def float_to_float(
     operands: Operands, mode: str, integral: str, ftz: str, saturate: str, result: str, source: str
 ) -> Step:
+    rounds = result != source and BITS[result] <= BITS[source]
+    if (rounds and not mode) or (integral and result != source):
+        raise UnsupportedPtx(f"the rounding modifier does not fit a conversion from {source} to {result}")
+
     def function(a: Value) -> Value:
         if (result, source, ftz, saturate) == ("f32", "bf16", "", ""):
             return a.astype(np.uint32) << 16  # only a shift, so a NaN keeps its payload
