@@ -1,0 +1,170 @@
+"""`make gpu-check`: everything that needs a GPU, in one run of under eight minutes, with one record of it."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from cuquant._runtime import backend
+from cuquant._runtime.installation import CudaUnavailableError
+from cuquant.bench import json_lines, machine
+from cuquant.bench.check_jobs import Job, run_jobs
+from cuquant.bench.runner import today
+
+STEPS = ("tests", "selftest", "sanitize", "bench")
+RECORD = "gpu-check.json"
+
+_ROOT = Path(__file__).resolve().parent.parent
+_TOTAL_SECONDS = 465.0
+_REHEARSAL_SECONDS = 1800.0  # the emulator is slow, and no GPU is waiting
+_SANITIZERS = ("memcheck", "racecheck", "synccheck")
+_LOGS = ("tests", "selftest", "sanitize", *_SANITIZERS, "bench")
+_SOME_PASSED = r"\b[1-9]\d* passed"
+_REHEARSAL_NOTE = (
+    "A rehearsal. NO GPU WAS USED: kernels ran on the emulator, no sanitizer or self-test ran, and timings are a CPU's."
+)
+
+
+class Step(NamedTuple):
+    jobs: Sequence[Job]  # run side by side
+    reserved_seconds: float  # earlier steps must leave it this long; it may also use what they did not
+
+
+def _sanitizer() -> str:
+    toolkits = (os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda")
+    folders = [os.environ.get("PATH", ""), *(os.path.join(toolkit, "bin") for toolkit in toolkits if toolkit)]
+    return shutil.which("compute-sanitizer", path=os.pathsep.join(folders)) or "compute-sanitizer"
+
+
+def plan(scratch: Path, *, rehearse: bool, peers: bool) -> dict[str, Step]:
+    cuquant = [sys.executable, "-m", "cuquant"]
+    pytest = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+    parallel = []
+    if find_spec("xdist") is not None:
+        pytest += ["-p", "xdist.plugin"]
+        parallel = ["-n", str(min(machine.usable_cores(), 8))]
+    devices = (
+        {"CUQUANT_TEST_DEVICES": "sm_90", "CUQUANT_REHEARSE": "1"} if rehearse else {"CUQUANT_TEST_DEVICES": "gpu"}
+    )
+    # A machine's other plugins cost seconds in every worker, and far more under a sanitizer.
+    testing = {**devices, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    logging = {**testing, "CUQUANT_KERNEL_LOG": str(scratch / "kernels")}
+    tests = Job("tests", [*pytest, *parallel, "-m", "gpu"], logging, [_SOME_PASSED])
+    small_cases = [*pytest, "-m", "gpu and sanitize"]
+    bench = [*cuquant, "bench", "--json", str(scratch / "bench.json"), "--device"]
+
+    if rehearse:
+        selftest = Job("selftest", [*cuquant, "doctor"])
+        sanitizers = [Job("sanitize", [*small_cases, *parallel], testing, [_SOME_PASSED])]
+        bench += ["cpu"]
+    else:
+        selftest = Job("selftest", [*cuquant, "doctor", "--selftest"], evidence=[_SOME_PASSED])
+        sanitizers = []
+        for tool in _SANITIZERS:
+            # Python takes a while to reach its first CUDA call. CuPy raises the API errors that matter.
+            options = ["--tool", tool, "--error-exitcode", "1", "--launch-timeout", "0"]
+            options += ["--report-api-errors", "no"] if tool == "memcheck" else []
+            command = [_sanitizer(), *options, *small_cases, "-p", "cuquant.bench.unpooled"]
+            sanitizers.append(Job(tool, command, testing, [_SOME_PASSED, r"SUMMARY: 0 "]))
+        bench += ["cuda", "--peers"] if peers else ["cuda"]
+    return {
+        "tests": Step([tests], 0),
+        "selftest": Step([selftest], 40),
+        "sanitize": Step(sanitizers, 90),
+        "bench": Step([Job("bench", bench)], 190 if peers else 75),
+    }
+
+
+def kernel_outcomes(folder: Path) -> list[dict[str, Any]]:
+    """Source hashes by function. A variant has passed only if every test that launched it did."""
+    passed: dict[tuple[str, str], bool] = {}
+    for path in folder.iterdir():
+        for test in json_lines.read_appended(path):
+            for kernel in test["kernels"]:
+                key = (kernel["function"], kernel["source_hash"])
+                passed[key] = passed.get(key, True) and test["outcome"] == "passed"
+    rows: dict[str, dict[str, Any]] = {}
+    for (function, source_hash), verdict in sorted(passed.items()):
+        row = rows.setdefault(function, {"function": function})
+        row.setdefault("passed" if verdict else "failed", []).append(source_hash)
+    return list(rows.values())
+
+
+def run_steps(record: dict[str, Any], steps: Sequence[Step], scratch: Path, out: Path, deadline: float) -> None:
+    """The record is rewritten after each step, so that a run which is cut short leaves one too."""
+    (scratch / "kernels").mkdir()
+    record |= {"outcome": "unfinished", "steps": [], "kernels": [], "benchmark": None}
+    json_lines.write(out / RECORD, record)
+    for index, step in enumerate(steps):
+        seconds = deadline - time.monotonic() - sum(later.reserved_seconds for later in steps[index + 1 :])
+        print(f"{', '.join(job.name for job in step.jobs)}: running, for at most {seconds:.0f} s", flush=True)
+        record["steps"] += run_jobs(step.jobs, _ROOT, out, seconds)
+        record["kernels"] = kernel_outcomes(scratch / "kernels")
+        with contextlib.suppress(OSError, ValueError):  # the benchmark has not run, or was stopped as it wrote
+            record["benchmark"] = json.loads((scratch / "bench.json").read_text())
+        if index == len(steps) - 1:
+            record["outcome"] = "passed" if all(row["outcome"] == "passed" for row in record["steps"]) else "failed"
+        json_lines.write(out / RECORD, record)
+
+
+def summary(record: dict[str, Any]) -> str:
+    lines = [record["note"] if record["gpu"] is None else record["gpu"]["name"]]
+    for row in record["steps"]:
+        lines.append(f"{row['step']:<10} {row['outcome']:<9} {row['seconds']:>6.1f} s  {row['summary']}".rstrip())
+    passed, failed = (sum(len(row.get(key, ())) for row in record["kernels"]) for key in ("passed", "failed"))
+    lines.append(f"kernel variants: {passed} passed, {failed} failed")
+    return "\n".join([*lines, f"gpu-check {record['outcome']}"])
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    start = time.monotonic()
+    parser = argparse.ArgumentParser(prog="make gpu-check", description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("gpu-check-output"))
+    parser.add_argument("--steps", default="", help=f"any of {', '.join(STEPS)}; by default all")
+    parser.add_argument("--peers", action="store_true")
+    parser.add_argument("--rehearse", action="store_true")
+    options = parser.parse_args(arguments)
+    chosen = options.steps.replace(",", " ").split() or STEPS
+    if unknown := [name for name in chosen if name not in STEPS]:
+        print(f"gpu-check: STEPS must be among {', '.join(STEPS)}, got {unknown[0]!r}", file=sys.stderr)
+        return 2
+    record: dict[str, Any] = {"date": today(), "gpu": None}
+    try:
+        record |= (
+            {"note": _REHEARSAL_NOTE} if options.rehearse else {"gpu": machine.card(backend.active().current_device())}
+        )
+    except CudaUnavailableError as error:
+        print(f"gpu-check needs a GPU, but {error.problem}. To mend it: {error.remedy}", file=sys.stderr)
+        print("To rehearse it without one: make gpu-check REHEARSE=1", file=sys.stderr)
+        return 1
+    record["versions"] = machine.versions()
+    try:
+        options.out.mkdir(parents=True, exist_ok=True)
+        for name in _LOGS:  # an earlier run's must not pass for this one's
+            (options.out / f"{name}.log").unlink(missing_ok=True)
+    except OSError as error:
+        print(f"gpu-check: cannot write to {options.out}: {error.strerror}", file=sys.stderr)
+        return 2
+
+    deadline = start + (_REHEARSAL_SECONDS if options.rehearse else _TOTAL_SECONDS)
+    with tempfile.TemporaryDirectory() as scratch:
+        steps = plan(Path(scratch), rehearse=options.rehearse, peers=options.peers)
+        run_steps(record, [steps[name] for name in STEPS if name in chosen], Path(scratch), options.out, deadline)
+    print(f"\nThe record and the logs are in {options.out}\n{summary(record)}")
+    return 0 if record["outcome"] == "passed" else 1
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # unwinding stops the running jobs
+    sys.exit(main())

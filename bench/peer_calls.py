@@ -1,0 +1,153 @@
+"""Our cases through other libraries. Each gets the same values, converted to its layout before any timing."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from typing import Any, NamedTuple
+
+from cuquant._runtime.dtypes import BFLOAT16, FLOAT32
+from cuquant.bench.workloads import Arrays, Case, Dequantize, MatmulInt4, QkNormRope, Step
+from cuquant.formats import NVFP4
+from cuquant.formats._blockwise import Blockwise
+
+_OFFSET_BINARY = 0x88  # turns two two's-complement nibbles into codes that are 8 above their values
+
+
+class Peer(NamedTuple):
+    module: str
+    distribution: str
+    covers: Callable[[Case], bool]
+    bind: Callable[[Any, Arrays], Step]  # a case that it covers, and torch tensors
+    compiles: bool = False  # on its first call
+
+
+def _is_blockwise(case: Case) -> bool:
+    return isinstance(case, Dequantize) and isinstance(case.format, Blockwise)
+
+
+def _bitsandbytes(case: Dequantize, arrays: Arrays) -> Step:
+    import torch
+
+    functional, format = import_module("bitsandbytes.functional"), case.format
+    assert isinstance(format, Blockwise)
+    data, out = arrays["data"], arrays["out"]
+    table = functional.create_dynamic_map().to(out.device)
+    state = {"absmax": arrays["scales"], "blocksize": format.blocksize, "dtype": out.dtype}
+    if format.nested:
+        state["offset"] = arrays["nested_offset"]
+        state["state2"] = functional.QuantState(arrays["nested_scales"], code=table, blocksize=256, dtype=torch.float32)
+    if format.bits == 8:
+        codes, state_8bit = data.view(out.shape), functional.QuantState(code=table, **state)
+        return lambda: [functional.dequantize_blockwise(codes, state_8bit, out=out)]
+    pairs, state_4bit = data.view(-1, 1), functional.QuantState(shape=out.shape, quant_type=format.name, **state)
+    return lambda: [functional.dequantize_4bit(pairs, state_4bit, out=out)]
+
+
+def _is_rope(case: Case) -> bool:
+    return isinstance(case, QkNormRope) and not case.in_place
+
+
+def _is_comfy(case: Case) -> bool:
+    return _is_rope(case) or (isinstance(case, Dequantize) and case.format == NVFP4("comfyui"))
+
+
+def _comfy_kernel(name: str) -> Any:
+    # Asked for by backend, because the top-level functions fall back to slower ones without a word.
+    return import_module("comfy_kitchen.registry").registry.get_implementation(name, backend="cuda")
+
+
+def _comfy_kitchen(case: Dequantize | QkNormRope, arrays: Arrays) -> Step:
+    import torch
+
+    if isinstance(case, Dequantize):
+        decode, scales = _comfy_kernel("dequantize_nvfp4"), arrays["scales"].view(case.shape[0], -1)
+        return lambda: [decode(arrays["data"], arrays["global_scale"], scales, arrays["out"].dtype)]
+    rotate = _comfy_kernel("rms_rope" if case.interleaved else "rms_rope_split_half")
+    cos, sin = arrays["table"]
+    matrices = torch.stack([cos, -sin, sin, cos], dim=-1).view(1, case.tokens, 1, case.dim // 2, 2, 2)
+    operands = (arrays["q"][None], arrays["k"][None], matrices, arrays["q_weight"], arrays["k_weight"], case.eps)
+    return lambda: [heads[0] for heads in rotate(*operands)]
+
+
+def _is_humming(case: Case) -> bool:
+    # It compiles a kernel for each row, so it gets the two ends of the range that has targets.
+    return isinstance(case, MatmulInt4) and case.dtype == BFLOAT16 and case.tokens in (1, 16)
+
+
+def _humming(case: MatmulInt4, arrays: Arrays) -> Step:
+    import torch
+
+    x, out = arrays["x"], arrays["out"]
+    config = {"dtype": "int4", "group_size": case.group_size}
+    layer = import_module("humming.layer").HummingLayer(*case.shape, weight_config=config, torch_dtype=x.dtype).cuda()
+    codes = (arrays["data"] ^ _OFFSET_BINARY).view(torch.int32)
+    layer.load_from_tensors({"weight": codes, "weight_scale": arrays["scales"]})
+    layer.transform()
+    # Its own choice for this token count: left to itself, it compiles the kernels for every count.
+    choice = import_module("humming.tune").get_heuristics_config(layer.humming_config, shape_m=case.tokens)
+    tuning = json.dumps([[0, case.tokens, choice]])
+    return lambda: [layer(x, outputs=out, tuning_config=tuning)]
+
+
+def _is_bf16_matmul(case: Case) -> bool:
+    return isinstance(case, MatmulInt4) and case.dtype == BFLOAT16
+
+
+def _torch_int4(case: MatmulInt4, arrays: Arrays) -> Step:
+    import torch
+
+    x, codes, scales = arrays["x"], arrays["data"] ^ _OFFSET_BINARY, arrays["scales"].t()
+    packed = torch.ops.aten._convert_weight_to_int4pack(codes << 4 | codes >> 4, 8)  # the even column high
+    scales_and_zeros = torch.stack([scales, torch.zeros_like(scales)], dim=-1).contiguous()
+    return lambda: [torch.ops.aten._weight_int4pack_mm(x, packed, case.group_size, scales_and_zeros)]
+
+
+def _is_16_bit_matmul(case: Case) -> bool:
+    return isinstance(case, MatmulInt4) and case.dtype != FLOAT32
+
+
+def _dense(case: MatmulInt4, arrays: Arrays) -> Step:
+    import torch
+
+    x, out, codes, rows = arrays["x"], arrays["out"], arrays["data"] ^ _OFFSET_BINARY, case.shape[0]
+    values = torch.stack([codes & 15, codes >> 4], dim=-1).view(rows, -1, case.group_size).to(x.dtype).sub_(8)
+    transposed = values.mul_(arrays["scales"][..., None]).view(rows, -1).t()
+    return lambda: [torch.mm(x, transposed, out=out)]
+
+
+def _norm_rope_in_torch(heads: Sequence[Any], weights: Sequence[Any], table: Any, eps: float, interleaved: bool) -> Any:
+    import torch
+
+    cos, sin, results = table[0, :, None], table[1, :, None], []
+    for source, weight in zip(heads, weights, strict=True):
+        x = source.float()
+        x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight.float()
+        a, b = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, dim=-1)
+        pair = [(a * cos - b * sin).to(source.dtype), (a * sin + b * cos).to(source.dtype)]
+        results.append(torch.stack(pair, dim=-1).flatten(-2) if interleaved else torch.cat(pair, dim=-1))
+    return results
+
+
+@functools.cache
+def _compiled_norm_rope() -> Any:
+    import torch
+
+    return torch.compile(_norm_rope_in_torch, fullgraph=True, dynamic=False)
+
+
+def _torch_compile(case: QkNormRope, arrays: Arrays) -> Step:
+    heads, weights = (arrays["q"], arrays["k"]), (arrays["q_weight"], arrays["k_weight"])
+    return functools.partial(_compiled_norm_rope(), heads, weights, arrays["table"], case.eps, case.interleaved)
+
+
+PEERS = {
+    "bitsandbytes": Peer("bitsandbytes", "bitsandbytes", _is_blockwise, _bitsandbytes),
+    "comfy-kitchen": Peer("comfy_kitchen", "comfy-kitchen", _is_comfy, _comfy_kitchen),
+    "Humming": Peer("humming", "humming-kernels", _is_humming, _humming, compiles=True),
+    "torch int4": Peer("torch", "torch", _is_bf16_matmul, _torch_int4),
+    "dense cuBLAS": Peer("torch", "torch", _is_16_bit_matmul, _dense),
+    "torch.compile": Peer("torch", "torch", _is_rope, _torch_compile, compiles=True),
+}

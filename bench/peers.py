@@ -1,0 +1,103 @@
+"""Running the peers, each in a process of its own, so that a crash or a hang stops nothing else.
+
+They all import and compile at once, which is most of their time, and then take turns on the GPU.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Collection, Mapping, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+import cuquant
+from cuquant._runtime.installation import installed_version
+from cuquant.bench import json_lines, machine
+from cuquant.bench.cases import cases
+from cuquant.bench.peer_calls import PEERS
+from cuquant.bench.runner import Progress, Report
+
+_PREPARING_SECONDS, _TIMING_SECONDS = 75.0, 40.0
+
+
+class _Worker:
+    def __init__(self, command: Sequence[str], folder: Path) -> None:
+        self.folder, self.failure = folder, ""
+        # In a bare checkout, the worker must find the same cuquant from any working folder.
+        search = [os.environ.get("PYTHONPATH"), str(Path(cuquant.__file__).parent.parent)]
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, search))}
+        with (folder / "log").open("w") as log:
+            self._process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=log, stderr=subprocess.STDOUT, env=environment
+            )
+
+    def await_ready(self, deadline: float) -> None:
+        while not (self.folder / "ready").exists() and self._process.poll() is None:
+            if time.monotonic() > deadline:
+                self.failure = "it ran out of time while importing and compiling"
+                self.stop()
+            time.sleep(0.05)
+
+    def take_turn(self, seconds: float) -> None:
+        if self.failure:
+            return
+        try:
+            self._process.communicate(b"\n", timeout=seconds)
+        except subprocess.TimeoutExpired:
+            self.failure = f"it was stopped after {seconds:g} s"
+            self.stop()
+            return
+        if status := self._process.returncode:
+            last_words = (self.folder / "log").read_text(errors="replace").strip().rpartition("\n")[2]
+            ending = f"it crashed with signal {-status}" if status < 0 else f"it exited with status {status}"
+            self.failure = machine.one_line(f"{ending}: {last_words}" if last_words else ending)
+
+    def stop(self) -> None:
+        self._process.kill()
+        self._process.communicate()
+
+
+def run_workers(
+    report: Report,
+    commands: Mapping[str, Sequence[str]],
+    progress: Progress,
+    limits: tuple[float, float] = (_PREPARING_SECONDS, _TIMING_SECONDS),
+) -> None:
+    """Fill in the report's `peers` and `peer_rows`. In a command, "{folder}" stands for the worker's own."""
+    with contextlib.ExitStack() as stack:
+        workers = {}
+        for name, command in commands.items():
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            workers[name] = _Worker([folder if word == "{folder}" else word for word in command], Path(folder))
+            stack.callback(workers[name].stop)
+        progress(report, "peers: importing and compiling")
+        deadline = time.monotonic() + limits[0]
+        for worker in workers.values():
+            worker.await_ready(deadline)
+        for entry in report["peers"]:
+            if (name := entry["peer"]) in workers:
+                progress(report, f"peers: {name}")
+                workers[name].take_turn(limits[1])
+                rows = json_lines.read_appended(workers[name].folder / "rows")
+                report["peer_rows"] += [{"peer": name, **row} for row in rows]
+                if workers[name].failure:
+                    entry["failure"] = workers[name].failure
+
+
+def add_peers(report: Report, ops: Collection[str], device: int, progress: Progress) -> None:
+    report["peers"], report["peer_rows"] = [], []
+    commands = {}
+    for name, peer in PEERS.items():
+        if not any(map(peer.covers, cases(gpu=True, ops=ops))):
+            continue
+        if find_spec(peer.module) is None:
+            report["peers"].append({"peer": name, "failure": f"not installed (pip install {peer.distribution})"})
+        else:
+            report["peers"].append({"peer": name, "version": installed_version(peer.distribution) or "unknown"})
+            commands[name] = [sys.executable, "-m", "cuquant.bench.peer_worker", "{folder}", name, str(device), *ops]
+    run_workers(report, commands, progress)

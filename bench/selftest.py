@@ -1,0 +1,177 @@
+"""Every kernel family, route, format variant and dtype on a device, against the NumPy path."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+import cuquant
+from cuquant._runtime import backend
+from cuquant._runtime.dtypes import CUDA_NAMES, FLOAT32, FLOATS, DType
+from cuquant.bench import machine
+from cuquant.bench.accuracy import WrongResultError, poisoned, require_close, tolerance
+from cuquant.bench.inputs import normal, random_weight, uniform
+from cuquant.bench.workloads import format_label
+from cuquant.formats import FP4, NF4, Codebook8, Int4
+from cuquant.formats._base import FORMATS, Format, Shape
+from cuquant.formats._blockwise import Blockwise
+from cuquant.formats._nvfp4 import RawNVFP4
+
+Put: TypeAlias = Callable[[NDArray[Any]], Any]  # copies an array to where the check runs
+
+# No multiple of a tile. The second has odd rows, which the formats that allow them decode value by value.
+_ALIGNED, _ODD = (37, 416), (21, 131)
+_TOKEN_COUNTS = (1, 7, 13, 35)  # between them, every token tiling and both portable kernels
+
+
+class Check(NamedTuple):
+    family: str
+    detail: str
+    dtype: DType
+    run: Callable[[DType, Put], Sequence[Any]]
+    exact: bool = False
+
+    @property
+    def name(self) -> str:
+        return " ".join(filter(None, (self.family, self.detail, CUDA_NAMES[self.dtype])))
+
+
+def _stored(format: Format, shape: Shape, dtype: DType, put: Put) -> dict[str, Any]:
+    return {name: put(array) for name, array in random_weight(format, shape, dtype).items()}
+
+
+def _dequantize(format: Format, shape: Shape, dtype: DType, put: Put) -> Sequence[Any]:
+    w = cuquant.QTensor(format, shape, **_stored(format, shape, dtype, put))
+    return [cuquant.dequantize(w, out=put(poisoned(shape, dtype)))]
+
+
+def _raw_blockwise(quant_type: str, format: Blockwise, dtype: DType, put: Put) -> Sequence[Any]:
+    data, scales = _stored(format, _ODD, dtype, put).values()
+    options = {"code": put(normal((2**format.bits,), FLOAT32)), "out": put(poisoned(_ODD, dtype)), "shape": _ODD}
+    return [cuquant.dequantize_blockwise(data, scales, quant_type=quant_type, blocksize=format.blocksize, **options)]
+
+
+def _raw_nvfp4(format: RawNVFP4, dtype: DType, put: Put) -> Sequence[Any]:
+    shape = (133, 80)  # past one tile of swizzled scales, both ways
+    arrays, out = _stored(format, shape, dtype, put).values(), put(poisoned(shape, dtype))
+    return [cuquant.dequantize_nvfp4(*arrays, swizzled=format.swizzled, high_first=format.high_first, out=out)]
+
+
+def _linear(format: Format, tokens: int, shape: Shape, dtype: DType, put: Put) -> Sequence[Any]:
+    w = cuquant.QTensor(format, shape, **_stored(format, shape, dtype, put))
+    x, bias = put(normal((tokens, shape[1]), dtype)), put(normal(shape[:1], dtype, seed=1))
+    return [cuquant.linear(x, w, bias, out=put(poisoned((tokens, shape[0]), dtype)))]
+
+
+def _strided_matmul(dtype: DType, put: Put) -> Sequence[Any]:
+    (rows, depth), tokens = _ALIGNED, 3
+    x, out = put(normal((depth, tokens), dtype)), put(poisoned((rows, tokens), dtype))
+    cuquant.matmul_int4(x.T, *_stored(Int4(), _ALIGNED, dtype, put).values(), out=out.T)
+    return [out]
+
+
+def _table(rotary: int) -> Any:
+    return cuquant.rope_table(cuquant.rope_angles(range(23), dim=rotary))
+
+
+def _norm_rope(dim: int, rotary: int, interleaved: bool, dtype: DType, put: Put) -> Sequence[Any]:
+    q, k = normal((2, 5, 7, dim), dtype), normal((2, 5, 3, dim), dtype, seed=1)
+    return cuquant.qk_norm_rope(
+        put(q),
+        put(k),
+        put(_table(rotary)),
+        q_weight=put(uniform((dim,), dtype, 0.5, 1.5, seed=2)),
+        k_weight=put(uniform((dim,), dtype, 0.5, 1.5, seed=3)),
+        positions=put(np.random.default_rng(0).integers(23, size=(2, 5))),
+        interleaved=interleaved,
+        out=(put(poisoned(q.shape, dtype)), put(poisoned(k.shape, dtype))),
+    )
+
+
+def _norm_rope_in_place(dtype: DType, put: Put) -> Sequence[Any]:
+    qkv = put(normal((11, 9, 128), dtype))
+    q, k = qkv[:, :5], qkv[:, 5:7]
+    cuquant.qk_norm_rope(q, k, put(_table(128)), positions=4, out=(q, k))
+    return [qkv]
+
+
+def _rope(dtype: DType, put: Put) -> Sequence[Any]:
+    x = normal((11, 3, 64), dtype)
+    return [cuquant.rope(put(x), put(_table(64)), out=put(poisoned(x.shape, dtype)))]
+
+
+def _rope_angles(dtype: DType, put: Put) -> Sequence[Any]:
+    return [cuquant.rope_angles(put(np.arange(19) * 5003), dim=46, out=put(poisoned((19, 23), dtype)))]
+
+
+def _rope_table(dtype: DType, put: Put) -> Sequence[Any]:
+    return [cuquant.rope_table(put(uniform((19, 23), FLOAT32, -3, 3)), out=put(poisoned((2, 19, 23), dtype)))]
+
+
+def _shapes(format: Format) -> list[Shape]:
+    try:
+        format.stored(_ODD)
+    except ValueError:
+        return [_ALIGNED]
+    return [_ALIGNED, _ODD]
+
+
+def _format_checks(format: Format, dtype: DType) -> Iterator[Check]:
+    for shape in _shapes(format):
+        detail = f"{format_label(format)} {shape[0]}x{shape[1]}"
+        yield Check("dequantize", detail, dtype, partial(_dequantize, format, shape), exact=True)
+        # The tilings do not depend on the decoder, so one variant of a format goes through them all.
+        every_tiling = format.fits_tensor_cores(shape) and format == type(format)()
+        for tokens in _TOKEN_COUNTS if every_tiling else _TOKEN_COUNTS[1:2]:
+            yield Check("linear", f"{detail} M={tokens}", dtype, partial(_linear, format, tokens, shape))
+
+
+def checks() -> list[Check]:
+    found: list[Check] = []
+    for dtype in FLOATS:
+        for family in FORMATS.values():
+            for format in family.variants():
+                found += _format_checks(format, dtype)
+        for name, blockwise in (("int8", Codebook8(256)), ("fp4", FP4(32)), ("nf4", NF4(4096))):
+            found.append(Check("dequantize_blockwise", name, dtype, partial(_raw_blockwise, name, blockwise), True))
+        for high_first, swizzled in itertools.product((False, True), repeat=2):
+            run = partial(_raw_nvfp4, RawNVFP4(high_first, swizzled))
+            found.append(Check("dequantize_nvfp4", f"{high_first=} {swizzled=}", dtype, run, exact=True))
+        found.append(Check("matmul_int4", "strided", dtype, _strided_matmul))
+        for (dim, rotary), interleaved in itertools.product(((128, 128), (64, 64), (96, 32), (46, 46)), (False, True)):
+            detail = f"{dim=} {rotary=} {interleaved=}"
+            found.append(Check("qk_norm_rope", detail, dtype, partial(_norm_rope, dim, rotary, interleaved)))
+        found.append(Check("qk_norm_rope", "in place", dtype, _norm_rope_in_place))
+        found.append(Check("rope", "", dtype, _rope))
+        found.append(Check("rope_angles", "", dtype, _rope_angles))
+        found.append(Check("rope_table", "", dtype, _rope_table))
+    return found
+
+
+def failure_of(check: Check, device: int) -> str | None:
+    active = backend.active()
+    try:
+        expected = check.run(check.dtype, np.copy)
+        results = check.run(check.dtype, lambda array: active.upload(array, device))
+        for result, reference in zip(results, expected, strict=True):
+            require_close(active.download(result), reference, 0.0 if check.exact else tolerance(check.dtype))
+    except WrongResultError as error:
+        return str(error)
+    except Exception as error:
+        return machine.reason(error)
+    return None
+
+
+def run(chosen: Sequence[Check], device: int) -> Iterator[tuple[Check, str | None]]:
+    """Each check with its failure, if any. Threads share the compiling, which is nearly all of the time."""
+    pool = ThreadPoolExecutor(min(machine.usable_cores(), 16))
+    try:
+        yield from zip(chosen, pool.map(partial(failure_of, device=device), chosen), strict=True)
+    finally:
+        pool.shutdown(cancel_futures=True)
