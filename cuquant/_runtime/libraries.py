@@ -79,7 +79,7 @@ class TorchLibrary:
             array = Array(tensor.data_ptr(), tuple(tensor.shape), strides, dtype, tensor.get_device(), self, tensor)
         else:
             # `Tensor.numpy` knows neither bfloat16 nor float8, so those travel as integers.
-            plain = tensor.detach()
+            plain = tensor.detach().resolve_conj()
             if dtype.type.__module__ != "numpy":
                 plain = plain.view({1: torch.uint8, 2: torch.int16}[dtype.itemsize])
             array = _host_array(plain.numpy().view(dtype), self, tensor)

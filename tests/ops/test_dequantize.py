@@ -1,0 +1,120 @@
+"""`dequantize`, for every variant of every format in the registry."""
+
+import numpy as np
+import pytest
+
+import cuquant
+from cuquant import QTensor, formats
+from tests.support import reference, vectors
+from tests.support.compare import BF16, F16, F32, FLOATS, assert_same, rounded
+from tests.support.devices import ONE_OF_EACH
+from tests.support.layouts import AWKWARD
+from tests.support.samples import VARIANTS, int4_weight, normal, quantized, random_bytes
+
+
+def check(device, w, dtype, layout="packed"):
+    out = device.out(w.shape, dtype)
+    assert cuquant.dequantize(device.move(w, layout), out=out) is out
+    assert_same(device.get(out), rounded(reference.decode(w), dtype), "values")
+
+
+@pytest.mark.parametrize("name", vectors.WEIGHTS)
+def test_equals_the_peers(device, name):
+    vector = vectors.load(name)
+    # An integer code has no -0, though the peer's float arithmetic may make one.
+    compare = "values" if name in vectors.INT4 else vector.compare
+    for dtype, expected in vector.decoded.items():
+        assert_same(device.get(cuquant.dequantize(device.move(vector.weight), dtype=dtype)), expected, compare)
+    device.assert_launched(*["dequantize"] * len(vector.decoded))
+
+
+@pytest.mark.parametrize("name", vectors.WEIGHTS)
+def test_the_reference_equals_the_peers(name):
+    vector = vectors.load(name)
+    for dtype, expected in vector.decoded.items():
+        assert_same(rounded(reference.decode(vector.weight), dtype), expected, "values")
+
+
+@pytest.mark.parametrize(("index", "format"), list(enumerate(VARIANTS)), ids=list(map(str, VARIANTS)))
+def test_every_variant_decodes_to_its_own_dtype_in_one_launch(device, rng, index, format):
+    w = quantized(rng, format, (131, 160), FLOATS[index % 3])
+    result = cuquant.dequantize(device.move(w))
+    assert_same(device.get(result), rounded(reference.decode(w), FLOATS[index % 3]), "values")
+    device.assert_launched("dequantize")
+
+
+@pytest.mark.devices(*ONE_OF_EACH)
+@pytest.mark.parametrize("format", VARIANTS, ids=str)
+def test_every_variant_in_every_shape_that_it_takes(device, rng, format):
+    for shape in [(1, 16), (7, 37), (2, 3, 48), (33,), (1,), (), (0, 32), (3, 0), (2, 0, 16)]:
+        try:
+            format.stored(shape)
+        except ValueError:
+            assert format.name in ("nvfp4", "int4")
+            continue
+        device.launches.clear()
+        check(device, quantized(rng, format, shape), F32)
+        device.assert_launched(*["dequantize"] * (0 not in shape))
+
+
+@pytest.mark.devices(*ONE_OF_EACH)
+@pytest.mark.parametrize("format", VARIANTS, ids=str)
+def test_every_variant_from_views(device, rng, format):
+    w = quantized(rng, format, (9, 160))
+    for layout in AWKWARD:
+        check(device, w, F32, layout)
+
+
+@pytest.mark.parametrize("format", VARIANTS, ids=str)
+def test_every_variant_across_the_hosts_slabs(rng, format):
+    w = quantized(rng, format, (301, 1040))
+    assert_same(cuquant.dequantize(w), reference.decode(w), "values")
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [(formats.NF4, F32), (formats.FP4, BF16), (formats.Codebook8, F32)])
+def test_nested_scales_round_twice_and_keep_subnormals(device, rng, kind, dtype):
+    count, blocks = 32 * 600 + 5, 601
+    for nested_scales, offset in [(normal(rng, 3), 0.7), (np.array([1e-39, 1e-37, 0], F32), 1e-40)]:
+        arrays = {
+            "data": random_bytes(rng, count if kind is formats.Codebook8 else (count + 1) // 2),
+            "scales": random_bytes(rng, blocks),
+            "nested_scales": nested_scales,
+            "nested_offset": offset,
+            "nested_code": normal(rng, 256),
+        }
+        check(device, QTensor(kind(32, nested=True), (count,), **arrays), dtype)
+    device.assert_launched("dequantize", "dequantize")
+
+
+def test_dividing_by_the_global_scale_is_exact(device, rng):
+    arrays = {"data": random_bytes(rng, 16, 128), "scales": np.arange(256, dtype=np.uint8).reshape(16, 16)}
+    for global_scale in (3584, 0.3, 3e38, 1e-39, 0):
+        check(device, QTensor(formats.NVFP4("compressed-tensors"), (16, 256), **arrays, global_scale=global_scale), F32)
+
+
+@pytest.mark.parametrize(
+    ("columns", "group_size", "scale_dtype", "dtype"),
+    [(200, 96, F16, BF16), (75, 7, BF16, F32), (36, 4, F32, F32), (36, 12, F32, F16), (40, 1000, F16, F16)],
+    ids=str,
+)
+def test_int4_groups_of_any_size(device, rng, columns, group_size, scale_dtype, dtype):
+    check(device, int4_weight(rng, 5, columns, group_size, scale_dtype), dtype)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_int4_extreme_scales(device, dtype):
+    scales = rounded(np.array([[1e-45, 1e-40, 6e-8, 0, 60000, 3e38, np.inf, np.nan]], F32).T, dtype)
+    data = np.tile(np.arange(256, dtype=np.uint8), (len(scales), 1))
+    check(device, QTensor(formats.Int4(None), (len(scales), 512), data=data, scales=scales), F32)
+
+
+@pytest.mark.devices(*ONE_OF_EACH)
+def test_int4_codes_may_be_signed_bytes(device):
+    data, scales = np.array([[0x21, -0x71, 0x07, -0x10]], np.int8), np.array([[0.5]], F32)
+    result = cuquant.dequantize(device.move(QTensor(formats.Int4(None), (1, 8), data=data, scales=scales)))
+    assert_same(device.get(result), np.array([[1, 2, -1, -8, 7, 0, 0, -1]], F32) / 2)
+
+
+def test_a_dense_array_is_refused():
+    with pytest.raises(TypeError, match=r"w must be a QTensor.*ndarray"):
+        cuquant.dequantize(np.zeros((4, 4), F32))

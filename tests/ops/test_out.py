@@ -1,0 +1,93 @@
+"""`out` and `dtype`, which every op treats alike."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import cuquant
+from tests.support import reference
+from tests.support.calls import CALLS
+from tests.support.compare import BF16, F16, F32, assert_rounds_from, assert_same
+from tests.support.devices import ONE_OF_EACH
+from tests.support.layouts import AWKWARD
+from tests.support.samples import int4_weight, normal, random_bytes
+
+pytestmark = pytest.mark.devices(*ONE_OF_EACH)
+
+
+@pytest.fixture(params=CALLS)
+def call(request, rng):
+    return CALLS[request.param](rng)
+
+
+@pytest.mark.parametrize("layout", AWKWARD)
+def test_out_may_be_any_view(device, call, layout):
+    out = device.out(call.exact.shape, F32, layout)
+    assert call.op(*map(device.put, call.arrays), out=out) is out
+    call.check(device.get(out))
+
+
+def test_a_wrong_out_is_left_untouched(device, call):
+    shape, arrays = call.exact.shape, [device.put(array) for array in call.arrays]
+    for out, dtype, error, message in [
+        (device.out((*shape[:-1], shape[-1] + 1), F32), None, ValueError, "out must have shape"),
+        (device.out((call.exact.size,), F32), None, ValueError, "out must have shape"),
+        (device.out((1, *shape), F32), None, ValueError, "out must have shape"),
+        (device.out(shape, np.float64), None, TypeError, "out must be.*float64"),
+        (device.out(shape, np.int32), None, TypeError, "out must be.*int32"),
+        (device.out(shape, F32), F16, TypeError, "out must be float16.*float32"),
+        (device.broadcast_to(device.out(shape[-1:], F32), shape), None, ValueError, "out must"),
+    ]:
+        with pytest.raises(error, match=message):
+            call.op(*arrays, dtype=dtype, out=out)
+        assert device.is_poisoned(out)
+    with pytest.raises(TypeError, match=r"out must be.*list"):
+        call.op(*arrays, out=[])
+    device.assert_launched()
+
+
+def test_dtype_by_name_type_or_out(device, call):
+    arrays = [device.put(array) for array in call.arrays]
+    for spelled in ("bfloat16", "torch.bfloat16", ml_dtypes.bfloat16, BF16):
+        call.check(device.get(call.op(*arrays, dtype=spelled)), BF16)
+    call.check(device.get(call.op(*arrays, out=device.out(call.exact.shape, BF16))), BF16)
+
+
+@pytest.mark.parametrize(
+    "dtype", ["float64", float, np.int8, "half-float", 3, object()], ids=lambda d: type(d).__name__
+)
+def test_other_dtypes_are_refused(call, dtype):
+    with pytest.raises(TypeError, match="dtype must be float32, float16 or bfloat16"):
+        call.op(*call.arrays, dtype=dtype)
+
+
+def test_a_matmul_may_overwrite_its_activations(device, rng):
+    x, w = normal(rng, (33, 128), F16), int4_weight(rng, 128, 128, 128, F16)
+    both = device.put(x, writable=True)
+    assert cuquant.linear(both, device.move(w), out=both) is both
+    assert_rounds_from(device.get(both), *reference.linear(x, reference.decode(w)), F16)
+
+
+def test_a_decoder_may_overwrite_its_codes(device, rng):
+    count = 1 << 18
+    buffer, absmax = random_bytes(rng, 4 * count), normal(rng, count // 64)
+    placed = device.put(buffer, writable=True)
+    out = placed.view(F32)
+    cuquant.dequantize_blockwise(placed[: count // 2], device.put(absmax), quant_type="nf4", blocksize=64, out=out)
+    assert_same(device.get(out), reference.blockwise(buffer[: count // 2], absmax, reference.TABLES["nf4"], 64, count))
+
+
+@pytest.mark.parametrize("moved", [slice(1, None), slice(None, 0, -1)], ids=["shifted", "reversed"])
+def test_rope_may_write_over_other_tokens_of_its_input(device, rng, moved):
+    x, table = normal(rng, (301, 4, 128), F32), reference.rope_table(300, 128)
+    placed = device.put(x, writable=True)
+    result = cuquant.rope(placed[:-1], device.put(table), out=placed[moved])
+    assert_rounds_from(device.get(result), *reference.norm_rope(x[:-1], table), F32)
+
+
+def test_a_table_may_overwrite_its_angles(device, rng):
+    values = normal(rng, (2, 40, 16))
+    out = device.put(values, writable=True)
+    cuquant.rope_table(out[0], out=out)
+    exact = np.stack([function(values[0].astype(np.float64)) for function in (np.cos, np.sin)])
+    assert_rounds_from(device.get(out), exact, 1e-14, F32)

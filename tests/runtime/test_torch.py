@@ -1,0 +1,186 @@
+"""Torch tensors, on the CPU and on a real GPU."""
+
+import numpy as np
+import pytest
+
+import cuquant
+from tests.support import reference
+from tests.support.calls import CALLS
+from tests.support.compare import BF16, F16, F32, assert_rounds_from, assert_same, rounded
+from tests.support.samples import VARIANTS, int4_weight, normal, quantized
+
+pytestmark = pytest.mark.devices("numpy", "gpu")
+on_gpu = pytest.mark.devices("gpu")
+
+
+class Tensors:
+    """Converts through bytes, which neither library can misread."""
+
+    def __init__(self, torch, place):
+        self.torch, self.place = torch, place
+
+    def put(self, values):
+        raw = self.torch.from_numpy(np.frombuffer(values.tobytes(), np.uint8).copy()).to(self.place)
+        return raw.view(getattr(self.torch, values.dtype.name)).reshape(values.shape)
+
+    def get(self, tensor):
+        assert isinstance(tensor, self.torch.Tensor)
+        assert tensor.device.type == self.place
+        raw = tensor.detach().cpu().contiguous().reshape(-1).view(self.torch.uint8).numpy()
+        return raw.view(str(tensor.dtype).removeprefix("torch.")).reshape(tuple(tensor.shape))
+
+
+@pytest.fixture
+def tensors(torch, device):
+    if not device.is_host and not torch.cuda.is_available():
+        pytest.skip("this torch has no CUDA")
+    return Tensors(torch, "cpu" if device.is_host else "cuda")
+
+
+def test_every_op_returns_a_tensor(torch, tensors, rng):
+    for make in CALLS.values():
+        call = make(rng)
+        inputs = [tensors.put(array) for array in call.arrays]
+        call.check(tensors.get(call.op(*inputs)))
+        call.check(tensors.get(call.op(*inputs, dtype=torch.bfloat16)), BF16)
+        out = torch.empty((*call.exact.shape, 2), dtype=torch.float16, device=tensors.place)[..., 1]
+        assert call.op(*inputs, out=out) is out
+        call.check(tensors.get(out), F16)
+
+
+def test_bfloat16_views_of_a_packed_buffer(tensors, device, rng):
+    qkv, table = normal(rng, (2, 5, 12, 128), BF16), reference.rope_table(5, 128)
+    placed = tensors.put(qkv)
+    q, k, _ = placed.split([8, 2, 2], dim=2)
+    version = placed._version
+    cuquant.qk_norm_rope(q, k, tensors.put(table), out=(q, k))
+    assert_rounds_from(tensors.get(placed)[:, :, :10], *reference.norm_rope(qkv[:, :, :10], table, eps=1e-6), BF16)
+    assert_same(tensors.get(placed)[:, :, 10:], qkv[:, :, 10:])
+    assert placed._version > version, "autograd was not told of the write"
+    device.assert_launched("qk_norm_rope")
+
+
+def test_weights_move_to_a_torch_device_and_back(torch, tensors, rng):
+    for format in VARIANTS:
+        w = quantized(rng, format, (19, 160), BF16)
+        expected = rounded(reference.decode(w), BF16)
+        moved = w.to(torch.device(tensors.place))
+        assert all(isinstance(array, torch.Tensor) for array in moved.arrays.values())
+        assert_same(tensors.get(cuquant.dequantize(moved)), expected, "values")
+        assert_same(Tensors(torch, "cpu").get(cuquant.dequantize(moved.to("cpu"))), expected, "values")
+
+
+def test_the_first_array_decides_the_library(torch, tensors, device, rng):
+    x, w = normal(rng, (3, 256), BF16), int4_weight(rng, 19, 256, 128, BF16)
+    expected = reference.linear(x, reference.decode(w))
+    assert_rounds_from(tensors.get(cuquant.linear(tensors.put(x), device.move(w))), *expected, BF16)
+    assert_rounds_from(device.get(cuquant.linear(device.put(x), w.to(torch.device(tensors.place)))), *expected, BF16)
+
+
+def test_a_gradient_is_never_cut_silently(torch, tensors, rng):
+    call = CALLS["rope"](rng)
+    x, table = (tensors.put(array) for array in call.arrays)
+    parameter = torch.nn.Parameter(x.clone())
+    with pytest.raises(RuntimeError, match="x requires a gradient"):
+        cuquant.rope(parameter, table)
+    with pytest.raises(ValueError, match=r"out must be writable.*gradient"):
+        cuquant.rope(x, table, out=parameter)
+    with torch.no_grad():
+        call.check(tensors.get(cuquant.rope(parameter, table)))
+    with torch.inference_mode():
+        own = x.clone()
+        call.check(tensors.get(cuquant.rope(own, table, out=own)))
+
+
+def test_empty_and_expanded_tensors(torch, tensors, device, rng):
+    x, w = normal(rng, (1, 128), F16), int4_weight(rng, 19, 128, 128, F16)
+    moved = w.to(torch.device(tensors.place))
+    empty = cuquant.linear(tensors.put(x)[:0], moved)
+    assert (tuple(empty.shape), empty.dtype, empty.device.type) == ((0, 19), torch.float16, tensors.place)
+    device.assert_launched()
+    result = cuquant.linear(tensors.put(x).expand(4, 128), moved)
+    assert_rounds_from(tensors.get(result), *reference.linear(np.tile(x, (4, 1)), reference.decode(w)), F16)
+
+
+def test_quantize_keeps_tensors_and_takes_parameters(torch, rng):
+    tensors, x = Tensors(torch, "cpu"), normal(rng, (19, 160), BF16)
+    for format in VARIANTS:
+        w = cuquant.quantize(torch.nn.Parameter(tensors.put(x)), format)
+        for name, expected in cuquant.quantize(x, format).arrays.items():
+            assert_same(tensors.get(w.arrays[name]), expected)
+
+
+def test_tensors_with_no_plain_memory_are_refused(torch):
+    for angles, error, message in [
+        (torch.zeros(2, 2).to_sparse(), ValueError, "angles must be a dense"),
+        (torch.zeros(2, 2, device="meta"), ValueError, "angles must be a dense.*meta"),
+        (torch.zeros(2, 2, dtype=torch.complex64).conj().imag, ValueError, "angles is negated"),
+        (torch.zeros(2, 2, dtype=torch.complex64).conj(), TypeError, "angles.*complex64"),
+        (torch.zeros(2, 2, dtype=torch.bool), TypeError, "angles.*bool"),
+    ]:
+        with pytest.raises(error, match=message):
+            cuquant.rope_table(angles)
+
+
+@on_gpu
+def test_a_side_stream(torch, tensors, device, rng):
+    stream = torch.cuda.Stream()
+    for make in CALLS.values():
+        stale, call = make(rng), make(rng)
+        inputs, fresh = ([tensors.put(array) for array in each.arrays] for each in (stale, call))
+        call.op(*inputs)  # compiles
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(20_000_000)  # cycles, in which a launch on another stream would overtake the copies
+            for target, source in zip(inputs, fresh, strict=True):
+                target.copy_(source)
+            result = call.op(*inputs)
+        torch.cuda.synchronize()
+        call.check(tensors.get(result))
+        assert device.launches[-1].stream == stream.cuda_stream
+
+
+@on_gpu
+def test_a_graph_replays_on_new_inputs(torch, tensors, rng):
+    w, table = int4_weight(rng, 256, 512, 128, BF16), reference.rope_table(9, 128)
+    moved, placed_table = w.to("cuda"), tensors.put(table)
+    x = tensors.put(normal(rng, (512, 9), BF16)).T  # so that a copy and its temporary are captured too
+
+    def step():
+        y = cuquant.linear(x, moved)
+        return y, cuquant.rope(y.view(9, 2, 128), placed_table)
+
+    step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y, rotated = step()
+    for _ in range(2):
+        values = normal(rng, (9, 512), BF16)
+        x.copy_(tensors.put(values))
+        y.fill_(float("nan"))
+        rotated.fill_(float("nan"))
+        graph.replay()
+        assert_rounds_from(tensors.get(y), *reference.linear(values, reference.decode(w)), BF16)
+        assert_rounds_from(tensors.get(rotated), *reference.norm_rope(tensors.get(y).reshape(9, 2, 128), table), BF16)
+
+
+@on_gpu
+def test_results_and_temporaries_come_from_torchs_allocator(torch, tensors, device):
+    angles = torch.zeros((512, 256), device=tensors.place).T
+    requests = []
+
+    def allocator(size):
+        requests.append(size)
+        return device.cupy.get_default_memory_pool().malloc(size)
+
+    with device.cupy.cuda.using_allocator(allocator):
+        table = cuquant.rope_table(angles)
+    assert requests == []
+    assert_same(tensors.get(table), np.stack([np.ones((256, 512), F32), np.zeros((256, 512), F32)]))
+
+
+@on_gpu
+def test_a_cpu_tensor_beside_a_cuda_tensor_is_refused(torch, tensors, device):
+    with pytest.raises(ValueError, match="table is on cpu but x is on cuda:0"):
+        cuquant.rope(torch.zeros((1, 1, 2), device=tensors.place), torch.zeros((2, 1, 1)))
+    device.assert_launched()

@@ -1,0 +1,1 @@
+"""What the tests share: the devices, the peers' vectors, references and comparisons."""

@@ -1,0 +1,43 @@
+"""Ways to lay an array out in memory, written with views that NumPy, CuPy and the emulator all have."""
+
+import math
+
+
+def _packed(shape):
+    return shape, lambda base: base
+
+
+def _unaligned(shape):
+    return (math.prod(shape) + 1,), lambda base: base[1:].reshape(shape)
+
+
+def _strided(shape):
+    return (*shape[:-1], 2 * shape[-1]), lambda base: base[..., ::2]
+
+
+def _padded_rows(shape):
+    return (*shape[:-1], shape[-1] + 32), lambda base: base[..., 16:-16]
+
+
+def _unaligned_rows(shape):
+    return (*shape[:-1], shape[-1] + 3), lambda base: base[..., 1:-2]
+
+
+def _reversed(shape):
+    return shape, lambda base: base[(slice(None, None, -1),) * len(shape)]
+
+
+def _reversed_rows(shape):
+    return shape, lambda base: base[::-1]
+
+
+def _transposed(shape):
+    return shape[::-1], lambda base: base.T
+
+
+# Each gives the shape of a packed base array, and the view of it that has the wanted shape.
+LAYOUTS = {
+    layout.__name__[1:]: layout
+    for layout in (_packed, _unaligned, _strided, _padded_rows, _unaligned_rows, _reversed, _reversed_rows, _transposed)
+}
+AWKWARD = [name for name in LAYOUTS if name != "packed"]

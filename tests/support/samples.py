@@ -1,0 +1,42 @@
+"""Random operands."""
+
+import math
+
+import numpy as np
+
+import cuquant
+from cuquant.formats._base import FORMATS
+from tests.support.compare import F32
+
+VARIANTS = [variant for format in FORMATS.values() for variant in format.variants()]
+
+
+def normal(rng, shape, dtype=F32, scale=1.0):
+    return np.asarray(rng.standard_normal(shape) * scale).astype(dtype)
+
+
+def random_bytes(rng, *shape):
+    return rng.integers(0, 256, shape, np.uint8)
+
+
+def quantized(rng, format, shape, dtype=F32):
+    """Magnitudes vary every 16 values, so that a neighbour's scale is a wrong one."""
+    count = math.prod(shape)
+    magnitudes = np.repeat(rng.uniform(0.1, 2, count // 16 + 1), 16)[:count].reshape(shape)
+    return cuquant.quantize(normal(rng, shape, dtype, magnitudes), format)
+
+
+def int4_weight(rng, rows, depth, group_size=128, dtype=F32, *, scale=0.05, exact=False):
+    """Every code, also in the spare nibble of an odd row. With `exact`, the scales are powers of two."""
+    shape = (rows, math.ceil(depth / group_size) if group_size else 1)
+    if exact:
+        scales = rng.choice([-1, 0.5, 1, 2], shape)
+    else:
+        scales = rng.uniform(0.25, 1, shape) * rng.choice([-scale, scale], shape)
+    arrays = {"data": random_bytes(rng, rows, (depth + 1) // 2), "scales": scales.astype(dtype)}
+    return cuquant.QTensor(cuquant.formats.Int4(group_size), (rows, depth), **arrays)
+
+
+def small_integers(rng, shape, dtype):
+    """With an `exact` weight, every partial sum of up to 100,000 terms is exact in float32, in any order."""
+    return rng.integers(-4, 5, shape).astype(dtype)
