@@ -1,0 +1,44 @@
+"""A GPU for the timing code: the emulator's memory and kernels, under a pretend graph and clock."""
+
+from cuquant.bench.cupy_device import BackendDevice
+
+SECONDS_PER_LAUNCH = 4e-6
+
+
+class EmulatedDevice(BackendDevice):
+    """As on a GPU, a capture runs nothing. The first replay runs each distinct launch, which is enough to check."""
+
+    def __init__(self, gpu, sets=3):
+        super().__init__(0)
+        self.gpu, self.sets, self.graphs, self.clock = gpu, sets, [], 0.0
+
+    def buffer_sets(self, bytes_read):
+        return self.sets
+
+    def capture(self, work):
+        graph = []
+        self.gpu.launch = lambda *launch: graph.append(launch)
+        try:
+            work()
+        finally:
+            del self.gpu.launch
+        self.graphs.append(graph)
+        pending = {tuple(launch[2]): launch for launch in graph}
+
+        def replay():
+            while pending:
+                self.replay_launch(pending.popitem()[1])
+            self.clock += len(graph) * SECONDS_PER_LAUNCH
+
+        return replay
+
+    def replay_launch(self, launch):
+        self.gpu.launch(*launch)
+
+    def time_each(self, work, count):
+        samples = []
+        for _ in range(count):
+            start = self.clock
+            work()
+            samples.append(self.clock - start)
+        return samples

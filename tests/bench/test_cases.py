@@ -1,0 +1,71 @@
+import dataclasses
+
+import numpy as np
+import pytest
+
+from cuquant import formats
+from cuquant._runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from cuquant.bench.accuracy import spread_rows
+from cuquant.bench.cases import cases
+from cuquant.bench.measure import Trial
+from cuquant.bench.peer_calls import PEERS
+from cuquant.bench.timing import HostDevice
+from cuquant.bench.workloads import Dequantize, MatmulInt4, QkNormRope
+
+WEIGHTS = 4096 * 14336
+
+
+@pytest.mark.parametrize(
+    ("format", "dtype", "expected"),
+    [
+        (formats.NF4(), BFLOAT16, WEIGHTS * 2.5625),
+        (formats.NF4(), FLOAT32, WEIGHTS * 4.5625),
+        (formats.NF4(nested=True), FLOAT16, WEIGHTS * (2.5 + 1 / 64 + 4 / 64 / 256) + 4),
+        (formats.Codebook8(), FLOAT16, WEIGHTS * (3 + 4 / 4096)),
+        (formats.NVFP4("comfyui"), BFLOAT16, WEIGHTS * (2.5 + 1 / 16) + 4),
+        (formats.Int4(), BFLOAT16, WEIGHTS * (2.5 + 2 / 128)),
+    ],
+)
+def test_dequantize_moves_codes_scales_and_values(format, dtype, expected):
+    assert Dequantize(format, (4096, 14336), dtype=dtype).bytes_moved == expected
+
+
+def test_matmul_bytes_and_flops():
+    case = MatmulInt4(16, (4096, 14336), dtype=BFLOAT16)
+    assert case.bytes_read == 29_360_128 + 917_504 + 458_752  # codes, scales, activations
+    assert case.bytes_written == 131_072
+    assert case.flops == 1_879_048_192
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_rope_moves_q_and_k_twice_the_table_once_and_v_never(in_place):
+    assert QkNormRope(8192, in_place=in_place, dtype=BFLOAT16).bytes_moved == 2 * 83_886_080 + 4_194_304 + 512
+
+
+@pytest.mark.parametrize("gpu", [False, True])
+def test_every_format_is_enrolled_and_rows_have_distinct_names(gpu):
+    table = cases(gpu=gpu)
+    decoded = {(case.format.name, case.dtype) for case in table if isinstance(case, Dequantize)}
+    assert decoded == {(name, dtype) for name in formats.names() for dtype in (BFLOAT16, FLOAT16, FLOAT32)}
+    assert len({tuple(case.identity().values()) for case in table}) == len(table)
+
+
+@pytest.mark.parametrize("case", cases(gpu=True), ids=lambda case: "-".join(case.identity().values()))
+def test_each_gpu_case_passes_its_check_when_shrunk(case):
+    small = dataclasses.replace(case, **({"tokens": 5} if isinstance(case, QkNormRope) else {"shape": (32, 256)}))
+    trial = Trial(small, HostDevice(), small.bind)
+    assert trial.error < 2**-8
+    if not getattr(small, "in_place", False):
+        assert sum(array.nbytes for array in small.inputs().values()) == small.bytes_read
+
+
+def test_every_peer_has_work():
+    assert all(any(map(peer.covers, cases(gpu=True))) for peer in PEERS.values())
+
+
+def test_sampled_rows_reach_both_ends_and_every_row_of_a_tile():
+    rows = spread_rows(8192, 128)
+    assert (rows[0], rows[-1]) == (0, 8191)
+    assert len(rows) < 140
+    assert set(rows % 64) == set(range(64))
+    assert np.array_equal(spread_rows(37, 128), np.arange(37))

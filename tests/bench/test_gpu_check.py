@@ -1,0 +1,100 @@
+import json
+import sys
+import time
+
+import pytest
+
+from cuquant._runtime import backend
+from cuquant._runtime.installation import CudaUnavailableError
+from cuquant.bench import gpu_check
+from cuquant.bench.check_jobs import Job, run_jobs
+from cuquant.bench.gpu_check import Step
+
+
+def python(name, script, **options):
+    return Job(name, [sys.executable, "-c", script], **options)
+
+
+def logged(outcome, *hashes):
+    kernels = [{"entry": "cuquant_f", "function": "f<1>", "source_hash": source} for source in hashes]
+    return json.dumps({"test": "t", "outcome": outcome, "kernels": kernels}) + "\n"
+
+
+def test_it_carries_on_after_a_failure_and_records_each_step(tmp_path, monkeypatch, capsys):
+    out = tmp_path / "out"
+    out.mkdir()
+    (out / "memcheck.log").write_text("from an earlier run")
+
+    def plan(scratch, **options):
+        log = logged("failed", "bb") + logged("passed", "aa", "bb") + '{"test": "cut sho'
+        tests = f"open({str(scratch / 'kernels' / '1')!r}, 'w').write({log!r}); exit('1 failed, 1 passed in 0.1s')"
+        peek = f"import json; print(json.load(open({str(out / gpu_check.RECORD)!r}))['steps'][0]['outcome'])"
+        bench = f"open({str(scratch / 'bench.json')!r}, 'w').write('{{\"rows\": []}}')"
+        jobs = {
+            "tests": python("tests", tests),
+            "selftest": python("selftest", peek),
+            "sanitize": Job("sanitize", [str(tmp_path / "no-such-tool")]),
+            "bench": python("bench", bench),
+        }
+        return {name: Step([job], 1) for name, job in jobs.items()}
+
+    monkeypatch.setattr(gpu_check, "plan", plan)
+    assert gpu_check.main(["--out", str(out), "--rehearse"]) == 1
+    text = (out / gpu_check.RECORD).read_text()
+    record = json.loads(text)
+    assert [row["outcome"] for row in record["steps"]] == ["failed", "passed", "failed", "passed"]
+    assert record["steps"][0]["summary"] == "1 failed, 1 passed in 0.1s"
+    assert record["kernels"] == [{"function": "f<1>", "passed": ["aa"], "failed": ["bb"]}]
+    assert (record["outcome"], record["gpu"], record["benchmark"]) == ("failed", None, {"rows": []})
+    assert "NO GPU WAS USED" in record["note"]
+    assert str(tmp_path) not in text
+    assert (out / "selftest.log").read_text() == "failed\n"
+    assert not (out / "memcheck.log").exists()
+    assert capsys.readouterr().out.endswith("kernel variants: 1 passed, 1 failed\ngpu-check failed\n")
+
+    assert gpu_check.main(["--out", str(out), "--rehearse", "--steps", "bench"]) == 0
+    assert [row["step"] for row in json.loads((out / gpu_check.RECORD).read_text())["steps"]] == ["bench"]
+
+
+def test_a_step_that_hangs_leaves_the_later_ones_their_time(tmp_path):
+    steps = [Step([python("tests", "import time; time.sleep(600)")], 0), Step([python("bench", "pass")], 60)]
+    record = {}
+    gpu_check.run_steps(record, steps, tmp_path, tmp_path, time.monotonic() + 60.2)
+    assert [row["outcome"] for row in record["steps"]] == ["timed out", "passed"]
+
+
+@pytest.mark.parametrize(
+    ("log", "outcome"),
+    [
+        ("3 passed in 1s\n========= ERROR SUMMARY: 0 errors", "passed"),
+        ("3 passed in 1s\n========= RACECHECK SUMMARY: 0 hazards displayed (0 errors, 0 warnings)", "passed"),
+        ("3 passed in 1s\n========= RACECHECK SUMMARY: 2 hazards displayed (0 errors, 2 warnings)", "failed"),
+        ("3 skipped in 1s\n========= ERROR SUMMARY: 0 errors", "failed"),
+        ("3 passed in 1s", "failed"),
+    ],
+)
+def test_a_sanitizer_passes_only_if_tests_ran_under_it_cleanly(log, outcome, tmp_path):
+    real = gpu_check.plan(tmp_path, rehearse=False, peers=False)["sanitize"].jobs[0]
+    (row,) = run_jobs([python("memcheck", f"print({log!r})", evidence=real.evidence)], tmp_path, tmp_path, 60)
+    assert row["outcome"] == outcome
+
+
+def test_the_plan_leaves_the_tests_time_and_makes_six_logs(tmp_path):
+    steps = gpu_check.plan(tmp_path, rehearse=False, peers=True).values()
+    assert sum(step.reserved_seconds for step in steps) + 120 <= gpu_check._TOTAL_SECONDS < 8 * 60
+    assert len({job.name for step in steps for job in step.jobs}) == 6
+
+
+def test_without_a_gpu_it_fails_and_writes_nothing(tmp_path, monkeypatch, capsys):
+    def unavailable():
+        raise CudaUnavailableError("there is no NVIDIA driver", "install one")
+
+    monkeypatch.setattr(backend, "active", unavailable)
+    assert gpu_check.main(["--out", str(tmp_path / "out")]) == 1
+    assert "needs a GPU, but there is no NVIDIA driver" in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
+
+
+def test_an_unknown_step_is_refused(capsys):
+    assert gpu_check.main(["--steps", "tests,lint"]) == 2
+    assert "got 'lint'" in capsys.readouterr().err

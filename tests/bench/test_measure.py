@@ -1,0 +1,120 @@
+import numpy as np
+import pytest
+
+import cuquant
+from cuquant import formats
+from cuquant._runtime.dtypes import BFLOAT16, FLOAT32
+from cuquant.bench import workloads
+from cuquant.bench.measure import measure, measure_peer
+from cuquant.bench.timing import GraphDevice, HostDevice
+from cuquant.bench.workloads import Dequantize, MatmulInt4, QkNormRope
+from tests.bench.fakes import SECONDS_PER_LAUNCH, EmulatedDevice
+from tests.emulator import emulated_gpu
+
+DEQUANTIZE = Dequantize(formats.NF4(), (16, 128), dtype=BFLOAT16, target_share=0.9)
+MATMUL = MatmulInt4(1, (16, 128), dtype=BFLOAT16, target_us=3.5)
+ROPE = QkNormRope(3, 2, 1, dtype=BFLOAT16)
+ROPE_IN_PLACE = QkNormRope(3, 2, 1, in_place=True, dtype=BFLOAT16)
+
+
+class NeverTimes(HostDevice):
+    def time_steps(self, steps, bytes_moved):
+        pytest.fail("a wrong result was timed")
+
+
+def spoiling(case, spoil):
+    def bind(arrays):
+        def step():
+            results = case.bind(arrays)()
+            spoil(results[-1])
+            return results
+
+        return step
+
+    return bind
+
+
+def change_last_value(result):
+    result.reshape(-1)[-1] += np.abs(result).max() / 8
+
+
+@pytest.mark.parametrize("case", [DEQUANTIZE, MATMUL, ROPE, ROPE_IN_PLACE])
+@pytest.mark.parametrize("sample", [False, True])
+def test_a_wrong_result_is_not_timed(case, sample, monkeypatch):
+    if sample:
+        monkeypatch.setattr(workloads, "_CHECKED_VALUES", 1)
+        monkeypatch.setattr(workloads, "_LEAST_CHECKED_ROWS", 1)
+    assert "us" in measure_peer(case, HostDevice(), case.bind, 4)
+    row = measure_peer(case, NeverTimes(), spoiling(case, change_last_value), 4)
+    assert row["failure"].startswith("wrong result")
+    assert "us" not in row
+
+
+def test_decoding_must_be_exact():
+    def next_value(result):
+        result.view(np.uint16)[0, 0] += 1
+
+    assert "wrong result" in measure_peer(DEQUANTIZE, NeverTimes(), spoiling(DEQUANTIZE, next_value), 1)["failure"]
+
+
+def test_a_call_that_writes_nothing_is_not_timed():
+    row = measure_peer(MATMUL, NeverTimes(), lambda arrays: lambda: [arrays["out"]], 1)
+    assert "16 of 16 values are unwritten" in row["failure"]
+
+
+def test_a_host_decoder_that_agrees_only_with_itself_is_caught(monkeypatch):
+    decode = formats.NF4.decode
+    monkeypatch.setattr(formats.NF4, "decode", lambda *arguments: -decode(*arguments))
+    case = Dequantize(formats.NF4(), (16, 128), round_trip=True, dtype=FLOAT32)
+    assert "the matrix that was quantized" in measure(case, NeverTimes(), 1e9)["failure"]
+
+
+def test_an_exception_becomes_a_row_without_paths(monkeypatch):
+    def fail(*arguments, **options):
+        raise MemoryError("no room, says /home/someone/lib/pool.py")
+
+    monkeypatch.setattr(cuquant, "dequantize", fail)
+    assert measure(DEQUANTIZE, NeverTimes(), 1e9)["failure"] == "MemoryError: no room, says pool.py"
+
+
+@pytest.mark.parametrize(
+    ("arch", "bytes_read", "expected"),
+    [("sm_75", 10**7, 20), ("sm_90", 10**7, 21), ("sm_120", 10**7, 41), ("sm_90", 10**9, 2)],
+)
+def test_inputs_rotate_through_200_mb_and_four_l2s(arch, bytes_read, expected):
+    with emulated_gpu(arch) as gpu:
+        assert GraphDevice.buffer_sets(EmulatedDevice(gpu), bytes_read) == expected
+
+
+def test_a_graph_rotates_through_distinct_buffers_and_is_divided_by_its_launches():
+    with emulated_gpu("sm_90") as gpu:
+        device = EmulatedDevice(gpu, sets=3)
+        row = measure(DEQUANTIZE, device, 2e9, targets=True)
+    (graph,) = device.graphs
+    arguments = [tuple(launch[2]) for launch in graph]
+    assert len(graph) >= 500
+    assert arguments == arguments[:3] * (len(graph) // 3)
+    assert sum(len(set(values)) == 3 for values in zip(*arguments[:3], strict=True)) == 3  # codes, scales and out
+    assert row["us"] == pytest.approx(SECONDS_PER_LAUNCH * 1e6)
+    assert row["gbps"] == pytest.approx(16 * 128 * 2.5625 / SECONDS_PER_LAUNCH / 1e9)
+    assert (row["copy_share"], row["met"]) == (0.656, False)
+
+
+def test_a_graph_that_does_no_work_is_refused():
+    with emulated_gpu("sm_90") as gpu:
+        device = EmulatedDevice(gpu)
+        device.replay_launch = lambda launch: None
+        assert "unwritten" in measure(DEQUANTIZE, device, 1e9)["failure"]
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+def test_the_matmul_is_also_timed_without_overlap_where_it_has_any(arch, monkeypatch):
+    monkeypatch.setattr("cuquant.bench.measure._EAGER_CALLS", 1)
+    with emulated_gpu(arch) as gpu:
+        device = EmulatedDevice(gpu, sets=2)
+        row = measure(MATMUL, device, 1e9, targets=arch == "sm_90")
+    overlaps = [{launch[1].early_start for launch in graph} for graph in device.graphs]
+    assert overlaps == ([{True}, {False}] if arch == "sm_90" else [{False}])
+    assert ("no_overlap_us" in row) == (arch == "sm_90")
+    assert row.get("met") is (False if arch == "sm_90" else None)
+    assert "host_us" in row

@@ -1,0 +1,49 @@
+import sys
+
+from cuquant.bench import peers
+
+PRELUDE = """
+import os, pathlib, sys, time
+folder = pathlib.Path(sys.argv[1])
+def ready():
+    (folder / "ready").touch()
+    sys.stdin.readline()
+def write(text):
+    (folder / "rows").write_text(text)
+"""
+
+
+def run(scripts, limits):
+    report = {"peers": [{"peer": name} for name in scripts], "peer_rows": []}
+    commands = {name: [sys.executable, "-c", PRELUDE + script, "{folder}"] for name, script in scripts.items()}
+    peers.run_workers(report, commands, lambda *_: None, limits)
+    return {entry["peer"]: entry.get("failure") for entry in report["peers"]}, report["peer_rows"]
+
+
+def test_a_peer_that_fails_or_crashes_stops_no_other():
+    scripts = {
+        "broken": "raise ImportError('no /opt/somewhere/libpeer.so')",
+        "crashing": """ready(); write('{"us": 1}\\n{"us'); os.kill(os.getpid(), 9)""",
+        "sound": """ready(); write('{"us": 2}\\n')""",
+    }
+    failures, rows = run(scripts, (60, 60))
+    assert failures == {
+        "broken": "it exited with status 1: ImportError: no libpeer.so",
+        "crashing": "it crashed with signal 9",
+        "sound": None,
+    }
+    assert rows == [{"peer": "crashing", "us": 1}, {"peer": "sound", "us": 2}]
+
+
+def test_a_peer_that_hangs_is_stopped():
+    assert "while importing" in run({"slow": "time.sleep(600)"}, (0.1, 60))[0]["slow"]
+    assert "stopped after" in run({"slow": "ready(); time.sleep(600)"}, (60, 0.1))[0]["slow"]
+
+
+def test_missing_peers_are_listed_with_their_package(monkeypatch):
+    monkeypatch.setattr(peers, "find_spec", lambda module: None)
+    report = {}
+    peers.add_peers(report, ["dequantize"], 0, lambda *_: None)
+    assert report["peers"] == [
+        {"peer": name, "failure": f"not installed (pip install {name})"} for name in ("bitsandbytes", "comfy-kitchen")
+    ]

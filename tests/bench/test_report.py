@@ -1,0 +1,69 @@
+import json
+
+import pytest
+
+from cuquant.bench import json_lines, report
+from cuquant.bench.cases import cases
+from cuquant.bench.peer_calls import PEERS
+
+
+@pytest.fixture
+def made_up():
+    """Every GPU row and peer, with invented figures that are as wide as a slow card's."""
+    rows, peer_rows = [], []
+    timing = {"us": 1234.5, "spread": 0.123, "error": 0.0031}
+    for case in cases(gpu=True):
+        row = {**case.identity(), **timing, "gbps": 2812.0, "copy_share": 0.899}
+        if case.target_us:
+            row |= {"target_us": case.target_us, "met": False}
+        if case.target_share:
+            row |= {"target_share": case.target_share, "met": False}
+        if case.launch_bound:
+            row |= {"no_overlap_us": 1240.0, "host_us": 45.6, "tflops": 12.3}
+        rows.append(row)
+        covering = [name for name, peer in PEERS.items() if peer.covers(case)]
+        peer_rows += [{"peer": name, **case.identity(), **timing, "us": 617.25} for name in covering]
+    rows[0] = {**cases(gpu=True)[0].identity(), "failure": "wrong result: too large"}
+    peers = [{"peer": "Humming", "version": "1.0"}, {"peer": "bitsandbytes", "failure": "not installed"}]
+    card = {"name": "Some card", "arch": "sm_90", "driver": "1.2", "sm_mhz": 1000}
+    setting = {"date": "2000-01-01", "gpu": card, "versions": {"cuquant": "0"}, "copy_gbps": 3128.0}
+    return setting | {"rows": rows, "peers": peers, "peer_rows": peer_rows}
+
+
+def test_the_widest_report_is_ascii_and_fits_80_columns(made_up):
+    text = report.text(made_up)
+    assert text.isascii()
+    assert max(map(len, text.splitlines())) <= 80
+
+
+def test_losses_and_failures_are_shown(made_up):
+    text = " ".join(report.text(made_up).split())
+    assert "89% 3e-03 90% MISSED" in text
+    assert "0.50x" in text
+    assert "FAILED, not timed: dequantize codebook8 4096x14336 bf16: wrong result: too large." in text
+    assert "Peer bitsandbytes: not installed." in text
+
+
+@pytest.mark.parametrize("in_record", [False, True])
+def test_markdown_comes_from_a_saved_file(made_up, in_record, tmp_path, capsys):
+    json_lines.write(tmp_path / "saved.json", {"benchmark": made_up} if in_record else made_up)
+    report.main([str(tmp_path / "saved.json")])
+    assert (
+        "| g128 | 16x8192x28672 | bf16 | 1234 | 12.3% | 2812 | 89% | 3e-03 | 46.5 MISSED |" in capsys.readouterr().out
+    )
+
+
+def test_a_record_without_timings_is_refused(tmp_path, capsys):
+    json_lines.write(tmp_path / "record.json", {"benchmark": None})
+    with pytest.raises(SystemExit):
+        report.main([str(tmp_path / "record.json")])
+    assert "holds no timings" in capsys.readouterr().err
+
+
+def test_json_has_one_line_a_row(made_up):
+    text = json_lines.dumps(made_up)
+    assert json.loads(text) == made_up
+    assert [json.loads(line.rstrip(",")) for line in text.splitlines() if '"op"' in line] == [
+        *made_up["rows"],
+        *made_up["peer_rows"],
+    ]

@@ -1,0 +1,17 @@
+import pytest
+
+from cuquant._runtime import backend
+from cuquant._runtime.installation import CudaUnavailableError
+
+
+@pytest.fixture
+def no_gpu(monkeypatch):
+    """Call it to make CUDA unusable for the given reason, whatever this machine has."""
+
+    def remove(problem="there is no NVIDIA driver", remedy="install one"):
+        def active():
+            raise CudaUnavailableError(problem, remedy)
+
+        monkeypatch.setattr(backend, "active", active)
+
+    return remove

@@ -1,0 +1,84 @@
+import sys
+
+import pytest
+
+from cuquant import formats
+from cuquant._cli import main
+from cuquant._runtime import installation
+from cuquant._runtime.dtypes import BFLOAT16, FLOATS
+from cuquant.bench import selftest
+from tests.emulator import emulated_gpu
+
+DOCTOR = sys.modules["cuquant._cli.doctor"]
+
+
+@pytest.fixture
+def one_check_a_family(monkeypatch):
+    """The whole list compiles some 180 kernels."""
+    sample = list({check.family: check for check in selftest.checks() if check.dtype == BFLOAT16}.values())
+    monkeypatch.setattr(selftest, "checks", lambda: sample)
+    return sample
+
+
+def test_it_names_the_packages_that_mend_a_missing_cupy(no_gpu, monkeypatch, capsys):
+    monkeypatch.setattr(installation, "driver_cuda_version", lambda: None)
+    no_gpu("CuPy is not installed", "pip install cupy-cuda12x")
+    assert main(["doctor"]) == 0
+    text = capsys.readouterr().out
+    assert "No GPU can be used: CuPy is not installed." in text
+    assert 'To mend it: pip install cupy-cuda12x\nOr, in a clone of cuquant: pip install ".[cu12]"' in text
+    assert "also needs NVIDIA's driver" in text
+
+
+def test_it_names_a_missing_dependency(no_gpu, monkeypatch, capsys):
+    no_gpu()
+    monkeypatch.setattr(DOCTOR, "installed_version", lambda name: None if name == "gguf" else "1.0")
+    main(["doctor"])
+    assert "gguf          missing: pip install gguf\n" in capsys.readouterr().out
+
+
+def test_a_selftest_without_a_gpu_fails(no_gpu, capsys):
+    no_gpu()
+    assert main(["doctor", "--selftest"]) == 1
+    assert "did not run" in capsys.readouterr().err
+
+
+def test_a_problem_that_shows_only_when_compiling_is_found(capsys):
+    def no_headers(*arguments):
+        raise installation.missing_headers_error()
+
+    with emulated_gpu("sm_90") as gpu:
+        gpu.compile = no_headers
+        main(["doctor"])
+    assert "CuPy cannot find the CUDA runtime's headers" in capsys.readouterr().out
+
+
+def test_the_selftest_passes_on_a_sound_device(one_check_a_family, capsys):
+    with emulated_gpu("sm_90") as gpu:
+        assert main(["doctor", "--selftest"]) == 0
+    text = capsys.readouterr().out
+    assert "Emulated H100, sm_90, 132 SMs" in text
+    assert f"{len(one_check_a_family)} passed, 0 failed" in text
+    families = ("dequantize", "matmul_tensor_core", "matmul_portable", "qk_norm_rope", "rope_angles", "copy_strided")
+    assert {launch.entry for launch in gpu.launches} >= {f"cuquant_{family}" for family in families}
+
+
+@pytest.mark.parametrize("fault", ["launches nothing", "returns wrong signs"])
+def test_the_selftest_fails_on_a_broken_device(fault, one_check_a_family, capsys):
+    with emulated_gpu("sm_90") as gpu:
+        if fault == "launches nothing":
+            gpu.launch = lambda *arguments: None
+        else:
+            gpu.download = lambda array: -array.get()
+        assert main(["doctor", "--selftest"]) == 1
+    assert f"0 passed, {len(one_check_a_family)} failed" in capsys.readouterr().out
+
+
+def test_the_selftest_covers_every_format_and_dtype_and_runs_on_the_host():
+    checks = selftest.checks()
+    assert len({check.name for check in checks}) == len(checks)
+    for family in ("dequantize", "linear"):
+        covered = {(check.detail.split()[0], check.dtype) for check in checks if check.family == family}
+        assert covered == {(name, dtype) for name in formats.names() for dtype in FLOATS}
+    for check in checks:
+        check.run(check.dtype, lambda array: array.copy())
