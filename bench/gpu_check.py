@@ -75,7 +75,7 @@ def plan(scratch: Path, *, rehearse: bool, peers: bool) -> dict[str, Step]:
             # Python takes a while to reach its first CUDA call. CuPy raises the API errors that matter.
             options = ["--tool", tool, "--error-exitcode", "1", "--launch-timeout", "0"]
             options += ["--report-api-errors", "no"] if tool == "memcheck" else []
-            command = [_sanitizer(), *options, *small_cases, "-p", "cuquant.bench.unpooled"]
+            command = [_sanitizer(), *options, *small_cases]
             sanitizers.append(Job(tool, command, testing, [_SOME_PASSED, r"SUMMARY: 0 "]))
         bench += ["cuda", "--peers"] if peers else ["cuda"]
     return {
