@@ -49,7 +49,8 @@ def _sanitizer() -> str:
 
 def plan(scratch: Path, *, rehearse: bool, peers: bool) -> dict[str, Step]:
     cuquant = [sys.executable, "-m", "cuquant"]
-    pytest = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+    pytest = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--continue-on-collection-errors"]
+    pytest += ["-p", "no:cacheprovider"]
     parallel = []
     if find_spec("xdist") is not None:
         pytest += ["-p", "xdist.plugin"]
@@ -92,7 +93,7 @@ def kernel_outcomes(folder: Path) -> list[dict[str, Any]]:
     for path in folder.iterdir():
         for test in json_lines.read_appended(path):
             for kernel in test["kernels"]:
-                key = (kernel["function"], kernel["source_hash"])
+                key = (kernel["function"].partition("(")[0], kernel["source_hash"])  # arguments would only add bulk
                 passed[key] = passed.get(key, True) and test["outcome"] == "passed"
     rows: dict[str, dict[str, Any]] = {}
     for (function, source_hash), verdict in sorted(passed.items()):

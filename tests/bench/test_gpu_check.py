@@ -16,7 +16,7 @@ def python(name, script, **options):
 
 
 def logged(outcome, *hashes):
-    kernels = [{"entry": "cuquant_f", "function": "f<1>", "source_hash": source} for source in hashes]
+    kernels = [{"entry": "cuquant_f", "function": f"f<1>({source})", "source_hash": source} for source in hashes]
     return json.dumps({"test": "t", "outcome": outcome, "kernels": kernels}) + "\n"
 
 
