@@ -20,7 +20,7 @@ _LARGEST = _LARGEST_CODE * _LARGEST_SCALE
 
 class Encoder(NamedTuple):
     global_scale: Callable[[Any, DType], Any]  # from the tensor's largest magnitude and its dtype
-    scales: Callable[[Floats, Any], Any]  # from each block's largest magnitude and the global scale
+    scales: Callable[[Floats, Any, DType], Any]  # from each block's largest magnitude, the global scale, the dtype
     quotients: Callable[[Floats, Floats, Any], Any]  # from the values, the rounded scales and the global scale
 
 
@@ -31,7 +31,7 @@ def _rounded(value: Any, dtype: DType) -> Any:
 def _in_own_dtype(value: Any, dtype: DType) -> Any:
     """Rounded to the weight's dtype, unless that would lose the tensor: float16 holds few global scales."""
     rounded = _rounded(value, dtype)
-    return rounded if abs(rounded - value) <= value / 16 else value
+    return np.where(abs(rounded - value) <= value / 16, rounded, value)
 
 
 def _reciprocal_global_scale(largest: Any, dtype: DType) -> Any:
@@ -39,26 +39,30 @@ def _reciprocal_global_scale(largest: Any, dtype: DType) -> Any:
     return np.minimum(scale, np.finfo(np.float32).max) if largest else np.float32(1)
 
 
-def _compressed_tensors_scales(largest: Floats, global_scale: Any) -> Any:
-    scales = global_scale * (largest / _LARGEST_CODE)
+def _modelopt_scales(largest: Floats, global_scale: Any, dtype: DType) -> Any:
+    return np.where(largest == 0, 1, np.maximum(largest / (_LARGEST_CODE * global_scale), np.float32(2**-9)))
+
+
+def _compressed_tensors_scales(largest: Floats, global_scale: Any, dtype: DType) -> Any:
+    scales = global_scale * _in_own_dtype(largest / _LARGEST_CODE, dtype)
     return np.where(_rounded(np.minimum(scales, _LARGEST_SCALE), E4M3) == 0, np.float32(0.125), scales)
 
 
 ENCODERS = {
     "modelopt": Encoder(
         lambda largest, dtype: largest / _LARGEST,
-        lambda largest, g: np.where(largest == 0, 1, np.maximum(largest / (_LARGEST_CODE * g), np.float32(2**-9))),
+        _modelopt_scales,
         lambda x, s, g: x / (s * g),
     ),
     "comfyui": Encoder(
         lambda largest, dtype: _in_own_dtype(largest / _LARGEST, dtype),
-        lambda largest, g: largest / _LARGEST_CODE / g,
+        lambda largest, g, dtype: largest / _LARGEST_CODE / g,
         lambda x, s, g: np.where(s * g == 0, 0, x / (s * g)),
     ),
     "compressed-tensors": Encoder(_reciprocal_global_scale, _compressed_tensors_scales, lambda x, s, g: x / (s / g)),
     "torchao": Encoder(
         lambda largest, dtype: largest / _LARGEST,
-        lambda largest, g: np.maximum(largest / _LARGEST_CODE / g, np.float32(2**-6)),
+        lambda largest, g, dtype: np.maximum(largest / _LARGEST_CODE / g, np.float32(2**-6)),
         lambda x, s, g: np.where(np.isfinite(1 / g / s), x * (1 / g / s), x / (s * g)),
     ),
 }
@@ -84,7 +88,7 @@ def encode(matrix: NDArray[Any], encoder: Encoder, *, high_first: bool) -> tuple
     for slab in slabs:
         blocks = matrix[slab].astype(np.float32).reshape(-1, columns // BLOCK, BLOCK)
         # A tensor of zeros has a global scale of 0, and 0 / 0 must not become a NaN scale or code.
-        unrounded = np.nan_to_num(encoder.scales(np.abs(blocks).max(axis=2), global_scale))
+        unrounded = np.nan_to_num(encoder.scales(np.abs(blocks).max(axis=2), global_scale, matrix.dtype))
         scales[slab] = np.minimum(unrounded, _LARGEST_SCALE).astype(E4M3)
         quotients = encoder.quotients(blocks, scales[slab].astype(np.float32)[..., None], global_scale)
         codes = to_e2m1(np.nan_to_num(quotients))

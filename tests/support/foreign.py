@@ -1,4 +1,4 @@
-"""Arrays of an unknown library, each with a single way in."""
+"""Arrays of an unknown library, which have nothing but an exchange protocol."""
 
 
 class InterfaceOnly:
@@ -12,3 +12,9 @@ class InterfaceOnly:
 class DLPackOnly:
     def __init__(self, array):
         self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+class BothProtocols(InterfaceOnly, DLPackOnly):
+    def __init__(self, array, **changes):
+        InterfaceOnly.__init__(self, array, **changes)
+        DLPackOnly.__init__(self, array)

@@ -1,0 +1,56 @@
+"""The format objects and their registry."""
+
+import dataclasses
+import pickle
+
+import numpy as np
+import pytest
+
+from cuquant import formats
+from tests.support.samples import VARIANTS
+
+
+def test_names():
+    assert formats.names() == ["codebook8", "fp4", "int4", "nf4", "nvfp4"]
+
+
+def test_defaults():
+    assert dataclasses.asdict(formats.NF4()) == dataclasses.asdict(formats.FP4()) == {"blocksize": 64, "nested": False}
+    assert formats.Codebook8().blocksize == 4096
+    assert formats.Int4().group_size == 128
+    assert formats.NVFP4().convention == "modelopt"
+
+
+def test_variants_are_distinct_values():
+    assert len(set(VARIANTS)) == len(VARIANTS)
+    assert pickle.loads(pickle.dumps(VARIANTS)) == VARIANTS
+
+
+@pytest.mark.parametrize("format", VARIANTS, ids=str)
+def test_a_format_is_frozen(format):
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        setattr(format, dataclasses.fields(format)[0].name, None)
+
+
+def test_options_are_stored_in_one_spelling():
+    assert repr(formats.NF4(np.int64(128), np.True_)) == "NF4(blocksize=128, nested=True)"
+    assert repr(formats.Int4(np.int32(64))) == "Int4(group_size=64)"
+    assert formats.NVFP4("Compressed_Tensors") == formats.NVFP4("compressed-tensors")
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "error", "message"),
+    [
+        (formats.NF4, {"blocksize": 100}, ValueError, "blocksize.*32.*4096.*100"),
+        (formats.FP4, {"blocksize": "64"}, TypeError, "blocksize"),
+        (formats.Codebook8, {"nested": "false"}, TypeError, "nested"),
+        (formats.Int4, {"group_size": 0}, ValueError, "group_size.*0"),
+        (formats.Int4, {"group_size": 2**31}, ValueError, "group_size"),
+        (formats.Int4, {"group_size": True}, TypeError, "group_size"),
+        (formats.Int4, {"group_size": 64.0}, TypeError, "group_size"),
+        (formats.NVFP4, {"convention": "nvidia"}, ValueError, "convention.*modelopt.*nvidia"),
+    ],
+)
+def test_bad_options(kind, options, error, message):
+    with pytest.raises(error, match=message):
+        kind(**options)
