@@ -13,7 +13,7 @@ from cuquant._ops.rope_launch import Heads, Rotation, head_strides, plan_qk_norm
 from cuquant._runtime import checks
 from cuquant._runtime.array import Array
 from cuquant._runtime.call import Call
-from cuquant._runtime.dtypes import FLOATS, INDICES
+from cuquant._runtime.dtypes import FLOATS, INDICES, listed
 from cuquant._runtime.libraries import wrap, wrap_optional
 from cuquant.formats._base import row_slabs
 
@@ -36,7 +36,8 @@ def _broadcast(positions: Array, shape: tuple[int, ...]) -> Array:
     lengths, strides = (1,) * extra + positions.shape, (0,) * extra + positions.strides
     # Every token needs its own entry: one position for a whole sequence is more likely a mistaken offset.
     if extra < 0 or lengths[-1] != shape[-1] or any(n not in (1, m) for n, m in zip(lengths, shape, strict=True)):
-        raise ValueError(f"positions must have shape {shape[-1:]} or {shape}, got {positions.shape}")
+        allowed = listed(list(dict.fromkeys((shape[-1:], shape))))
+        raise ValueError(f"positions must be an integer or have shape {allowed}, got {positions.shape}")
     strides = tuple(stride if length > 1 else 0 for length, stride in zip(lengths, strides, strict=True))
     host = None if positions.host is None else np.broadcast_to(positions.host, shape)
     return dataclasses.replace(positions, shape=shape, strides=strides, host=host)

@@ -23,6 +23,10 @@ class CudaUnavailableError(ImportError):
         super().__init__(f"cuquant cannot use a GPU: {problem}. To mend it: {remedy}")
         self.problem, self.remedy = problem, remedy
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A process pool pickles a worker's error, and hangs or breaks if it cannot rebuild it.
+        return type(self), (self.problem, self.remedy)
+
 
 def installed_version(distribution: str) -> str | None:
     try:

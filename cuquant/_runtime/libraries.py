@@ -131,9 +131,18 @@ def _from_dlpack(value: Any, name: str) -> Array:
     array = wrap(backend.active().from_dlpack(value), name)
     assert array.device is not None
     array.library = _library_of(value)
-    array.stream = NATIVE.stream(array.device)  # the one that the handshake ordered it on
     array.writable = not _is_immutable(value)
+    # The handshake orders the data on the current stream, but cannot make the owner's wait for what we write.
+    array.stream = (_named_stream(value) if array.writable else None) or NATIVE.stream(array.device)
     return array
+
+
+def _named_stream(value: Any) -> int | None:
+    try:
+        stream: int | None = value.__cuda_array_interface__.get("stream")
+    except (AttributeError, KeyError, RuntimeError, TypeError):  # no interface, or no code in it for the dtype
+        return None
+    return stream
 
 
 def _is_immutable(value: Any) -> bool:
@@ -144,7 +153,7 @@ def _is_immutable(value: Any) -> bool:
 def wrap(value: Any, name: str = "array") -> Array:
     """Describe `value` without copying it. `name` is for error messages."""
     if isinstance(value, np.ndarray | np.generic):
-        if type(value).__name__ == "MaskedArray":
+        if type(value) is not np.ndarray and isinstance(value, np.ma.MaskedArray):  # `np.ma` is imported on first use
             raise ValueError(f"{name} is a masked array, which no op takes")
         return _host_array(np.asarray(value), NATIVE, value)
     torch = sys.modules.get("torch")

@@ -38,7 +38,7 @@ class Weight:
                 if not expected.optional:
                     raise ValueError(f"{format} needs the array {label}, which is missing")
                 continue
-            if expected.is_scalar and isinstance(value, numbers.Real):
+            if expected.is_scalar and isinstance(value, numbers.Real) and not isinstance(value, bool):
                 value = np.array(value, np.float32)
             array = self.arrays[name] = wrap(value, label)
             expected.check(array, label, format, shape)

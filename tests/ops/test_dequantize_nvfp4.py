@@ -106,6 +106,7 @@ def test_empty(device, rng, rows, columns, swizzled):
         ({"global_scale": np.ones(2, F32)}, ValueError, "global_scale.*1.*2"),
         ({"global_scale": np.ones(1, F16)}, TypeError, "global_scale.*float16"),
         ({"global_scale": "1"}, TypeError, "global_scale"),
+        ({"global_scale": True}, TypeError, "global_scale.*bool"),
         ({"global_scale": None}, ValueError, "global_scale"),
         ({"swizzled": "false"}, TypeError, "swizzled"),
         ({"high_first": None}, TypeError, "high_first"),

@@ -253,7 +253,7 @@ def test_empty(device, shape):
         ({"positions": 1.0}, TypeError, "positions"),
         ({"positions": True}, TypeError, "positions"),
         ({"positions": np.zeros(3, F32)}, TypeError, "positions.*float32"),
-        ({"positions": np.zeros(1, np.int64)}, ValueError, r"positions.*\(3,\).*\(1,\)"),
+        ({"positions": np.zeros(1, np.int64)}, ValueError, r"positions.*shape \(3,\), got \(1,\)"),
         ({"positions": np.zeros((2, 3), np.int64)}, ValueError, r"positions.*\(2, 3\)"),
         ({"interleaved": "no"}, TypeError, "interleaved"),
         ({"out": np.zeros((3, 2, 16), F32)}, TypeError, "out must be a pair"),

@@ -1,0 +1,95 @@
+"""The package as a whole: its names, what importing it costs, and the direction of its imports."""
+
+import ast
+import inspect
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import cuquant
+
+ROOT = Path(__file__).parents[1]
+SOURCES = sorted([*(ROOT / "cuquant").rglob("*.py"), *(ROOT / "bench").rglob("*.py")])
+# A layer may import itself and those below it. All else, such as the CLI and the benchmark, is on top.
+LAYERS = ("_runtime", "formats", "_ops")
+
+SIGNATURES = {
+    "dequantize": "w, *, dtype=None, out=None",
+    "dequantize_blockwise": "data, absmax, *, quant_type, blocksize, shape=None, code=None, dtype=None, out=None",
+    "dequantize_nvfp4": "data, block_scales, global_scale, *, swizzled=True, high_first=True, dtype=None, out=None",
+    "linear": "x, w, bias=None, *, dtype=None, out=None",
+    "matmul_int4": "a, b, b_scales, *, group_size=128, dtype=None, out=None",
+    "precompile": "*, formats=None, dtypes=None",
+    "qk_norm_rope": "q, k, table, *, q_weight=None, k_weight=None, eps=1e-06, positions=None, interleaved=False, "
+    "dtype=None, out=None",
+    "quantize": "x, format",
+    "rope": "x, table, *, positions=None, interleaved=False, dtype=None, out=None",
+    "rope_angles": "positions, *, dim, theta=10000.0, dtype=None, out=None",
+    "rope_table": "angles, *, dtype=None, out=None",
+    "QTensor": "format, shape, *, dtype=None, **arrays",
+}
+
+
+def run_python(code, **environment):
+    """From a bare checkout: -S passes over the hook of an editable install."""
+    libraries = [path for path in sys.path if Path(path).name in ("site-packages", "dist-packages")]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *libraries])} | environment
+    return subprocess.run([sys.executable, "-S", "-P", "-c", code], env=environment, capture_output=True, text=True)
+
+
+def test_the_public_names():
+    assert sorted(cuquant.__all__) == sorted([*SIGNATURES, "formats"])
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_a_public_name_keeps_its_signature_and_has_a_docstring(name):
+    parameters = inspect.signature(getattr(cuquant, name)).parameters.values()
+    bare = inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters])
+    assert str(bare) == f"({SIGNATURES[name]})"
+    assert getattr(cuquant, name).__doc__
+
+
+def test_host_work_imports_no_gpu_library_and_opens_no_driver():
+    result = run_python("""
+import sys, numpy, cuquant
+from cuquant._runtime import installation, sources
+x = numpy.ones((2, 128), "float32")
+cuquant.linear(x, cuquant.quantize(x, "int4").to("cpu"))
+assert "dequantize" in sources.assemble(["ops/dequantize.cuh"])
+assert installation.driver.cache_info().misses == 0
+print(sorted({"cupy", "torch", "cuda", "pynvml", "typer", "rich", "gguf", "safetensors", "tests"} & set(sys.modules)))
+""")
+    assert (result.stdout, result.stderr) == ("[]\n", "")
+
+
+def test_importing_cuda_without_a_gpu_says_what_to_do():
+    result = run_python("try: import cuquant.cuda\nexcept ImportError as error: print(error)", CUDA_VISIBLE_DEVICES="")
+    assert result.stdout.startswith("cuquant cannot use a GPU: "), result.stderr
+    assert "To mend it: " in result.stdout
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def height(parts):
+    return LAYERS.index(parts[1]) if len(parts) > 1 and parts[1] in LAYERS else len(LAYERS)
+
+
+def test_imports_run_one_way():
+    upward = [
+        f"{path.relative_to(ROOT)} imports {name}"
+        for path in SOURCES
+        for name in imports_of(path)
+        if name.partition(".")[0] == "tests"
+        or (name.partition(".")[0] == "cuquant" and height(name.split(".")) > height(path.relative_to(ROOT).parts))
+    ]
+    assert upward == []
