@@ -48,3 +48,8 @@ def choose_tiling(info: DeviceInfo, tokens: int, rows: int, depth: int) -> Tilin
 
 def prefetch_row_bytes(info: DeviceInfo, tiling: Tiling, rows: int) -> int:
     return 1024
+
+
+def tilings_for(info: DeviceInfo) -> tuple[Tiling, ...]:
+    """Every tiling that `choose_tiling` can return for this card."""
+    return tuple(dict.fromkeys(choose_tiling(info, tokens, 4096, 4096) for tokens in (1, 16, 32)))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cuquant._runtime.arguments import Struct, boolean, divisor, reads, reads_optional, writes
+from cuquant._runtime.arguments import Argument, Struct, boolean, divisor, reads, reads_optional, writes
 from cuquant._runtime.array import VECTOR_BYTES, Array
 from cuquant._runtime.checks import ceil_div
 from cuquant._runtime.dtypes import CUDA_NAMES, FLOAT32, INT64
@@ -61,7 +61,7 @@ def _vector_length(arrays: list[Array], dim: int, rotary: int) -> int:
 
 def _heads_argument(heads: Heads, count: int) -> Struct:
     source_type, target_type = CUDA_NAMES[heads.source.dtype], CUDA_NAMES[heads.target.dtype]
-    source_strides, target_strides = (map(np.int64, head_strides(array) or (0, 0, 0)) for array in heads[:2])  # type: ignore[arg-type]
+    source_strides, target_strides = (map(np.int64, head_strides(array) or (0, 0, 0)) for array in heads[:2])
     source = Struct(f"HeadArray<const {source_type}>", (reads(heads.source), *source_strides))
     target = Struct(f"HeadArray<{target_type}>", (writes(heads.target), *target_strides))
     return Struct(f"Heads<{source_type}, {target_type}>", (source, target, np.int32(count)))
@@ -71,7 +71,7 @@ def _rotation_argument(rotation: Rotation) -> Struct:
     table, positions = rotation.table, rotation.positions
     types = (FLOAT32 if table is None else table.dtype, INT64 if positions is None else positions.dtype)
     strides = (positions and position_strides(positions)) or (0, 0)
-    fields = (
+    fields: tuple[Argument, ...] = (
         reads_optional(table, FLOAT32),
         np.int64(0 if table is None else table.shape[1]),
         reads_optional(positions, INT64),

@@ -36,6 +36,11 @@ CUDA_NAMES: dict[DType, str] = {
 }
 
 
+def storable(dtype: DType) -> DType:
+    """The dtype that the backend's arrays hold such values in: CuPy has no 8-bit floats, so those are bytes."""
+    return UINT8 if dtype.name.startswith("float8") else dtype
+
+
 def listed(choices: Sequence[object]) -> str:
     """Alternatives for a message: "a, b or c"."""
     *others, last = (str(choice) for choice in choices)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from cuquant._runtime import backend
 from cuquant._runtime.array import Array, Library, packed_strides
-from cuquant._runtime.dtypes import DType
+from cuquant._runtime.dtypes import DType, storable
 
 _DLPACK_HOST = (1, 3)  # ordinary and pinned memory
 _DLPACK_CUDA = (2, 13)  # device and managed memory
@@ -31,7 +31,9 @@ class NativeLibrary:
     namespace: Any = None  # the array API namespace that results return to, if the input had one
 
     def empty(self, shape: tuple[int, ...], dtype: DType, device: int | None) -> Array:
-        return wrap(np.empty(shape, dtype) if device is None else backend.active().empty(shape, dtype, device))
+        return wrap(
+            np.empty(shape, dtype) if device is None else backend.active().empty(shape, storable(dtype), device)
+        )
 
     def stream(self, device: int) -> int:
         return backend.active().current_stream(device)

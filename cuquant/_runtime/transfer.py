@@ -11,6 +11,7 @@ import numpy as np
 from cuquant._runtime import backend
 from cuquant._runtime.array import Array
 from cuquant._runtime.call import Call
+from cuquant._runtime.dtypes import storable
 from cuquant._runtime.libraries import TORCH, wrap
 
 
@@ -39,7 +40,7 @@ def _to_host(array: Array) -> Any:
     call = Call({"array": array})
     copy = call.copy_of(array)
     call.finish()
-    return backend.active().download(copy.owner)
+    return backend.active().download(copy.owner).view(array.dtype)
 
 
 def _to_torch(array: Array, device: Any) -> Any:
@@ -66,4 +67,4 @@ def move(value: Any, device: Any, *, as_torch: bool) -> Any:
     if array.device == index and array.is_packed():
         return value
     host = wrap(_to_host(array))
-    return active.upload(Call({"array": host}).packed(host).numpy(), index)
+    return active.upload(Call({"array": host}).packed(host).numpy().view(storable(host.dtype)), index)

@@ -70,7 +70,7 @@ class Int4(Format):
             largest = np.maximum.reduceat(np.abs(values), np.arange(0, columns, self.group_size or columns), axis=1)
             # The scale and the quotient are both rounded to the weight's dtype.
             scale = (largest / np.float32(7.5)).astype(x.dtype)
-            scale[scale == 0] = ml_dtypes.finfo(x.dtype).eps
+            scale[scale == 0] = ml_dtypes.finfo(x.dtype).eps  # type: ignore[no-untyped-call,unused-ignore]
             quotients = (values / self._per_column(scale, columns)).astype(x.dtype).astype(np.float32)
             codes = np.clip(np.rint(quotients), -8, 7).astype(np.int8).view(np.uint8) & np.uint8(15)
             data[slab], scales[slab] = pack_nibbles(codes, high_first=False), scale

@@ -54,6 +54,13 @@ template <int SIZE> DEVICE void store_bytes(void* to, const Bytes<SIZE>& bytes) 
 template <class T, int N> struct Vector {
     Bytes<N * sizeof(T)> bytes;
 
+    static DEVICE Vector ones() {
+        Vector vector;
+#pragma unroll
+        for (u32& word : vector.bytes.word) word = is_same<T, f32> ? 0x3f800000 : is_same<T, bf16> ? 0x3f803f80 : 0x3c003c00;
+        return vector;
+    }
+
     DEVICE f32 operator[](int i) const {
         if constexpr (is_same<T, f32>) {
             return __uint_as_float(bytes.word[i]);

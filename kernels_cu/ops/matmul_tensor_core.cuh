@@ -95,40 +95,52 @@ template <class Tile, class X> struct StageLoader {
     static constexpr int CODE_COPIES = Tile::ROWS / ROWS_AT_ONCE;
     static constexpr int TOKEN_COPIES = ceil_div(Tile::TOKENS, TOKENS_AT_ONCE);
 
-    const u32 row = threadIdx.x / Tile::ROW_CHUNKS, row_chunk = threadIdx.x % Tile::ROW_CHUNKS;
-    const u32 token = threadIdx.x / Tile::TOKEN_CHUNKS, token_chunk = threadIdx.x % Tile::TOKEN_CHUNKS;
-    const u8* codes[CODE_COPIES];
-    const X* activations[TOKEN_COPIES];
-    u32 tokens, end;
+    // The sources are those of the next stage to start.
+    const u8* code_source[CODE_COPIES];
+    const X* token_source[TOKEN_COPIES];
+    u32 code_target[CODE_COPIES], token_target[TOKEN_COPIES];
+    i32 code_column, token_column;  // within a stage
+    i32 tokens_from_first;          // how many exist, counting from the first that this thread copies
+    i32 columns_left;
 
     template <class Decoder>
-    DEVICE StageLoader(const Decoder& decoder, Activations<X> x, const Share<Tile>& share)
-        : tokens(share.tokens), end(share.end) {
+    DEVICE StageLoader(const Decoder& decoder, Activations<X> x, const Share<Tile>& share) {
+        const u32 row = threadIdx.x / Tile::ROW_CHUNKS, row_chunk = threadIdx.x % Tile::ROW_CHUNKS;
+        const u32 token = threadIdx.x / Tile::TOKEN_CHUNKS, token_chunk = threadIdx.x % Tile::TOKEN_CHUNKS;
+        code_column = kept(row_chunk * CHUNK_CODES);
+        token_column = kept(token_chunk * CHUNK_VALUES);
+        tokens_from_first = kept(share.tokens - token);
+        columns_left = share.end - share.begin;
 #pragma unroll
         for (int i = 0; i < CODE_COPIES; ++i) {
-            codes[i] = decoder.codes_of(share.row(row + i * ROWS_AT_ONCE)) + row_chunk * CHUNK;
+            const u32 own_row = row + i * ROWS_AT_ONCE;
+            code_source[i] = kept(decoder.codes_of(share.row(own_row)) + share.begin / 2 + row_chunk * CHUNK);
+            code_target[i] = kept(Tile::code_offset(own_row, row_chunk));
         }
 #pragma unroll
         for (int i = 0; i < TOKEN_COPIES; ++i) {
-            activations[i] = x.data + (share.first_token + token + i * TOKENS_AT_ONCE) * x.stride + token_chunk * CHUNK_VALUES;
+            const u32 own_token = token + i * TOKENS_AT_ONCE;
+            token_source[i] = kept(x.data + (share.first_token + own_token) * x.stride + share.begin + token_column);
+            token_target[i] = kept(Tile::token_offset(own_token, token_chunk));
         }
     }
 
     // Columns past the end become zeros. A stage past the end commits an empty group, to keep the count.
-    DEVICE void start(u32 stage, u32 column) const {
-        if (column < end) {
+    DEVICE void start_next(u32 stage) {
+        if (columns_left > 0) {
 #pragma unroll
             for (int i = 0; i < CODE_COPIES; ++i) {
-                copy_async(stage + Tile::code_offset(row + i * ROWS_AT_ONCE, row_chunk), codes[i] + column / 2,
-                           column + row_chunk * CHUNK_CODES < end);
+                copy_async(stage + code_target[i], code_source[i], code_column < columns_left);
+                code_source[i] += Tile::COLUMNS / 2;
             }
 #pragma unroll
             for (int i = 0; i < TOKEN_COPIES; ++i) {
-                if (token + i * TOKENS_AT_ONCE < tokens) {
-                    copy_async(stage + Tile::token_offset(token + i * TOKENS_AT_ONCE, token_chunk), activations[i] + column,
-                               column + token_chunk * CHUNK_VALUES < end);
+                if (i * TOKENS_AT_ONCE < tokens_from_first) {
+                    copy_async(stage + token_target[i], token_source[i], token_column < columns_left);
                 }
+                token_source[i] += Tile::COLUMNS;
             }
+            columns_left -= Tile::COLUMNS;
         }
         commit_copies();
     }
@@ -147,13 +159,27 @@ template <class Tile, class Decoder, class X> struct WarpProduct {
     const u32 lane = threadIdx.x % WARP;
     const u32 k_warp = threadIdx.x / WARP % Tile::K_WARPS;
     const u32 first_row = threadIdx.x / WARP / Tile::K_WARPS * Tile::ROW_TILES * 16;
+    const u32 first_column = kept(k_warp * CHUNKS * CHUNK_CODES);
     const typename Decoder::Scale* row_scales[LANE_ROWS];
-    u32 tokens;
+    // Where this lane reads in a stage. The swizzles repeat every 8 rows and every 8 chunks, so all other
+    // reads are at fixed distances from these.
+    u32 code_read[CHUNKS / 2], token_read[Tile::TOKEN_TILES][2];
     f32 sums[Tile::ROW_TILES][Tile::TOKEN_TILES][4] = {};
 
-    DEVICE WarpProduct(const Decoder& decoder, const Share<Tile>& share) : tokens(share.tokens) {
+    DEVICE WarpProduct(const Decoder& decoder, const Share<Tile>& share) {
 #pragma unroll
-        for (int i = 0; i < LANE_ROWS; ++i) row_scales[i] = decoder.scales_of(share.row(first_row + 8 * i + lane / 4));
+        for (int i = 0; i < LANE_ROWS; ++i) {
+            row_scales[i] = kept(decoder.scales_of(share.row(first_row + 8 * i + lane / 4)));
+        }
+#pragma unroll
+        for (int i = 0; i < CHUNKS / 2; ++i) {
+            code_read[i] = kept(Tile::code_offset(first_row + lane % 16, k_warp * CHUNKS + 2 * i + lane / 16));
+        }
+#pragma unroll
+        for (int i = 0; i < 2 * Tile::TOKEN_TILES; ++i) {
+            const u32 token = min(i / 2 * 8 + lane / 4, share.tokens - 1);
+            token_read[i / 2][i % 2] = kept(Tile::token_offset(token, 4 * (k_warp * CHUNKS + i % 2) + lane % 4));
+        }
     }
 
     // Scales skip the pipeline: a row's few bytes are too small and too unaligned for `cp.async`.
@@ -161,33 +187,27 @@ template <class Tile, class Decoder, class X> struct WarpProduct {
         Scales scales;
 #pragma unroll
         for (int span = 0; span < CHUNKS / SPAN_CHUNKS; ++span) {
-            const u32 start = column + (k_warp * CHUNKS + span * SPAN_CHUNKS) * CHUNK_CODES;
-            const u32 group = Decoder::group_of(min(start, depth - 1));
+            const u32 group = Decoder::group_of(min(column + first_column + span * Decoder::SCALE_SPAN, depth - 1));
 #pragma unroll
-            for (int i = 0; i < LANE_ROWS; ++i) scales.of[span][i] = row_scales[i][group];
+            for (int i = 0; i < LANE_ROWS; ++i) scales.of[span][i] = *in_global_memory(row_scales[i] + group);
         }
         return scales;
     }
 
-    DEVICE void add(const u8* stage, const Scales& scales) {
+    DEVICE void add(u32 stage, const Scales& scales) {
         Bytes<16> codes[Tile::ROW_TILES];
         f32 span_sums[Tile::ROW_TILES][Tile::TOKEN_TILES][4] = {};
 #pragma unroll
         for (int i = 0; i < CHUNKS; ++i) {
-            const u32 chunk = k_warp * CHUNKS + i;
             u32 x[Tile::TOKEN_TILES][4];
 #pragma unroll
             for (int t = 0; t < Tile::TOKEN_TILES; ++t) {
-                const u32 token = min(8 * t + lane / 4, tokens - 1);
-                Decoder::Kind::match_order(load_bytes<16>(stage + Tile::token_offset(token, 4 * chunk + lane % 4)), x[t]);
+                Decoder::Kind::match_order(load_shared(stage + token_read[t][i % 2] + i / 2 * 8 * CHUNK), x[t]);
             }
 #pragma unroll
             for (int r = 0; r < Tile::ROW_TILES; ++r) {
                 // Two chunks of 16 rows. Each lane gets eight codes of a chunk from each of its two rows.
-                if (i % 2 == 0) {
-                    const u32 offset = Tile::code_offset(first_row + 16 * r + lane % 16, chunk + lane / 16);
-                    codes[r] = load_matrices(shared_address(stage) + offset);
-                }
+                if (i % 2 == 0) codes[r] = load_matrices(stage + code_read[i / 2] + 16 * r * Tile::ROW_CHUNKS * CHUNK);
                 u32 upper[4], lower[4];
                 Decoder::Kind::template to_pairs<X>(codes[r].word[i % 2 * 2], upper);
                 Decoder::Kind::template to_pairs<X>(codes[r].word[i % 2 * 2 + 1], lower);
@@ -257,18 +277,16 @@ DEVICE void matmul_tensor_core(Decoder decoder, Activations<X> x, Result result,
     extern __shared__ __align__(128) u8 stages[];
     const Share<Tile> share(result.rows, result.tokens, depth, token_blocks);
     prefetch_weights(decoder, share, prefetch_row_bytes);
-    const StageLoader<Tile, X> loader(decoder, x, share);
+    StageLoader<Tile, X> loader(decoder, x, share);
     WarpProduct<Tile, Decoder, X> product(decoder, share);
     await_earlier_kernels();
 
+    const u32 first_stage = shared_address(stages), last_stage = first_stage + (Tile::STAGES - 1) * share.stage_bytes();
     auto scales = product.load_scales(share.begin, depth);
 #pragma unroll
-    for (int stage = 0; stage < Tile::STAGES - 1; ++stage) {
-        loader.start(shared_address(stages) + stage * share.stage_bytes(), share.begin + stage * Tile::COLUMNS);
-    }
+    for (int stage = 0; stage < Tile::STAGES - 1; ++stage) loader.start_next(first_stage + stage * share.stage_bytes());
 
-    const u32 last_stage = (Tile::STAGES - 1) * share.stage_bytes();
-    u32 ready = 0, vacant = last_stage;
+    u32 ready = first_stage, vacant = last_stage;
 #pragma unroll 1
     for (u32 column = share.begin; column < share.end; column += Tile::COLUMNS) {
         // One barrier does for both: every thread's copies into `ready` have landed, and every warp
@@ -276,11 +294,11 @@ DEVICE void matmul_tensor_core(Decoder decoder, Activations<X> x, Result result,
         await_copies<Tile::STAGES - 2>();
         __syncthreads();
         const auto next_scales = product.load_scales(column + Tile::COLUMNS, depth);
-        loader.start(shared_address(stages) + vacant, column + (Tile::STAGES - 1) * Tile::COLUMNS);
-        product.add(stages + ready, scales);
+        loader.start_next(vacant);
+        product.add(ready, scales);
         scales = next_scales;
         vacant = ready;
-        ready = ready == last_stage ? 0 : ready + share.stage_bytes();
+        ready = ready == last_stage ? first_stage : ready + share.stage_bytes();
     }
 
     __syncthreads();  // the partial sums reuse the stages' memory

@@ -85,11 +85,20 @@ template <class Layout> struct UnitAngles {
     }
 };
 
-template <int N, class Weight> DEVICE void load_weights(const Weight* weight, int offset, f32 (&values)[N]) {
-    if (!weight) return;
-    const auto loaded = load_vector<N>(weight + offset);
+// A vector of q's or k's weights, or ones. It stays packed unless the two have different types.
+template <int N, class QWeight, class KWeight>
+DEVICE auto load_weights(const QWeight* q_weight, const KWeight* k_weight, bool is_q, int offset, bool wanted) {
+    if constexpr (is_same<QWeight, KWeight>) {
+        const QWeight* weight = is_q ? q_weight : k_weight;
+        return weight && wanted ? load_vector<N>(weight + offset) : Vector<QWeight, N>::ones();
+    } else {
+        const auto of_q = load_weights<N>(q_weight, q_weight, true, offset, wanted);
+        const auto of_k = load_weights<N>(k_weight, k_weight, true, offset, wanted);
+        Vector<f32, N> widened;
 #pragma unroll
-    for (int i = 0; i < N; ++i) values[i] = loaded[i];
+        for (int i = 0; i < N; ++i) widened.bytes.word[i] = __float_as_uint(is_q ? of_q[i] : of_k[i]);
+        return widened;
+    }
 }
 
 // `teams` is the number for one token; the first `q_teams` of them take q.
@@ -125,7 +134,7 @@ DEVICE void qk_norm_rope(Heads<In, Out> q, Heads<In, Out> k, const QWeight* q_we
 
     const i64 row = count > 0 ? rotation.row_of(batch, token) : -1;
     UnitAngles<Layout> angles[UNITS];
-    f32 weights[UNITS][2][VECTOR];
+    decltype(load_weights<VECTOR>(q_weight, k_weight, is_q, 0, true)) weights[UNITS][2];
 #pragma unroll
     for (int u = 0; u < UNITS; ++u) {
         const int unit = lane + u * Layout::LANES;
@@ -133,10 +142,7 @@ DEVICE void qk_norm_rope(Heads<In, Out> q, Heads<In, Out> k, const QWeight* q_we
 #pragma unroll
         for (int side = 0; side < 2; ++side) {
             const int offset = Layout::offset(unit, side);
-#pragma unroll
-            for (int i = 0; i < VECTOR; ++i) weights[u][side][i] = 1;
-            if (offset < DIM && is_q) load_weights(q_weight, offset, weights[u][side]);
-            if (offset < DIM && !is_q) load_weights(k_weight, offset, weights[u][side]);
+            weights[u][side] = load_weights<VECTOR>(q_weight, k_weight, is_q, offset, offset < DIM);
         }
     }
 

@@ -51,6 +51,9 @@ def encode(x: Value, type_: str, mode: str = "rn", ftz: bool = False) -> Value:
     """Round float32 or float64 values once, to bits. NaNs become the one NaN that the hardware returns."""
     if type_ == "f64":
         return x.astype(np.float64, copy=False).view(np.uint64)
+    if ftz and type_ == "f32" and x.dtype == np.float64:
+        # The card judges a result tiny by all 24 bits of it, not after rounding it as a subnormal.
+        x = x * (np.abs(_quantize(x * 2.0**64, type_, mode)) >= _SMALLEST_NORMAL * 2.0**64)
     if mode != "rn" or (type_ == "bf16" and x.dtype == np.float64 and (x.astype(np.float32) != x).any()):
         x = _quantize(x, type_, mode)  # ml_dtypes would round to float32 on the way
     if type_ == "f32":

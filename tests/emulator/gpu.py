@@ -82,6 +82,13 @@ def _setting(owner: object, name: str, value: object) -> Iterator[None]:
         setattr(owner, name, previous)
 
 
+def _require_cupy_dtype(dtype: Any) -> None:
+    """Tests may make arrays of any dtype, as torch can; the backend's own are limited to CuPy's."""
+    dtype = np.dtype(dtype)
+    if dtype.type.__module__ != "numpy" and dtype.name != "bfloat16":
+        raise EmulatorError(f"CuPy cannot hold {dtype}")
+
+
 class EmulatedGpu:
     """Every launch runs to its end before `launch` returns."""
 
@@ -181,11 +188,13 @@ class EmulatedGpu:
         scheduler.run(program, grid, self._blocks_to_run(geometry.blocks, program.cluster))
 
     def empty(self, shape: int | Sequence[int], dtype: Any = np.float32, device: int | None = None) -> DeviceArray:
+        _require_cupy_dtype(dtype)
         return self._allocate(shape, dtype, device, poison=True)
 
     def upload(self, array: Array, device: int) -> DeviceArray:
         if not array.flags.c_contiguous:
             raise EmulatorError("upload needs a C-contiguous array")
+        _require_cupy_dtype(array.dtype)
         return self.asarray(array, device=device)
 
     def download(self, array: DeviceArray) -> Array:

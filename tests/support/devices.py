@@ -10,6 +10,7 @@ import pytest
 
 import cuquant
 from cuquant._runtime import backend, installation
+from cuquant._runtime.dtypes import storable
 from cuquant._runtime.kernels import source_hash
 from tests.support.layouts import LAYOUTS
 
@@ -146,13 +147,14 @@ class Real(Device):
         self._runtime = self.cupy.cuda.runtime
 
     def upload(self, values):
+        values = values.view(storable(values.dtype))
         array = self.cupy.empty(values.shape, values.dtype)
         self.write(array, values)
         return array
 
     def write(self, array, values):
         assert array.flags.c_contiguous
-        assert (array.shape, array.dtype) == (values.shape, values.dtype)
+        assert (array.shape, array.dtype) == (values.shape, storable(values.dtype))
         values = np.ascontiguousarray(values)
         self._copy(array.data.ptr, values.ctypes.data, values.nbytes, self._runtime.memcpyHostToDevice)
 

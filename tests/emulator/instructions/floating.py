@@ -46,7 +46,8 @@ def arithmetic(name: str, mode: str, ftz: str, saturate: str, type_: str) -> For
         return a * b if name == "mul" else floats.sum_to_odd(a, b if name == "add" else -b, mode)
 
     # Rounding a sum or product first to float64 is harmless for the 16-bit types.
-    return _numeric(getattr(operator, name) if mode in ("", "rn") else directed, 2, type_, mode, ftz, saturate)
+    is_plain = mode in ("", "rn") and not (ftz and name == "mul")
+    return _numeric(getattr(operator, name) if is_plain else directed, 2, type_, mode, ftz, saturate)
 
 
 @formula("add.rz.f64")

@@ -1,0 +1,104 @@
+"""What can be known of speed without a GPU: counts from the variants that 4096 x 4096 inputs dispatch."""
+
+import math
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import cuquant
+from cuquant.bench import sass, toolchain
+from cuquant.formats._base import FORMATS
+from tests.emulator import emulated_gpu
+
+SIZE = 4096
+SECTOR = 32
+BF16 = np.dtype(ml_dtypes.bfloat16)
+VARIANTS = [variant for format in FORMATS.values() for variant in format.variants()]
+
+
+def blank_weight(gpu, format, dtype):
+    arrays = {
+        name: gpu.zeros(stored.shape, dtype if dtype in stored.dtypes else stored.dtypes[0])
+        for name, stored in format.stored((SIZE, SIZE)).items()
+        if not stored.optional
+    }
+    return cuquant.QTensor(format, (SIZE, SIZE), dtype=dtype, **arrays)
+
+
+def machine_code(launch, arch):
+    binary = toolchain.compile_binary(launch.source, launch.options, arch)
+    assert (binary.spill_bytes, binary.stack_bytes) == (0, 0)
+    return sass.parse(toolchain.disassemble(binary))
+
+
+def named(instructions, opcode):
+    return [instruction.name for instruction in instructions if instruction.opcode == opcode]
+
+
+def first_blocks(fraction):
+    return lambda count: range(count // fraction)
+
+
+def sectors_moved(launch):
+    """Scaled from the blocks that ran to the whole grid."""
+    counters = launch.counters
+    return (counters.sectors_read + counters.sectors_written) * launch.geometry.blocks / counters.blocks
+
+
+@pytest.mark.parametrize("dtype", [BF16, np.dtype("float32")], ids=str)
+@pytest.mark.parametrize("format", VARIANTS, ids=str)
+def test_dequantize_moves_the_fewest_sectors_in_wide_stores(format, dtype):
+    with emulated_gpu("sm_90") as gpu, gpu.counting(), gpu.only_blocks(first_blocks(256)):
+        w = blank_weight(gpu, format, dtype)
+        out = cuquant.dequantize(w, out=gpu.zeros(w.shape, dtype))
+        least = (w.nbytes + out.nbytes) / SECTOR
+    (launch,) = gpu.launches
+    assert least <= sectors_moved(launch) <= 1.05 * least
+    assert launch.counters.request_sectors_written == launch.counters.sectors_written
+    code = machine_code(launch, 90)
+    # The one narrow store is for the values left over after the last whole run.
+    assert len([name for name in named(code, "STG") if "128" not in name]) <= 1 < len(named(code, "STG"))
+    assert not named(code, "I2F") + named(code, "I2FP")
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("dtype", [BF16, np.dtype("float32")], ids=str)
+def test_qk_norm_rope_reads_and_writes_each_value_once(dtype, interleaved):
+    with emulated_gpu("sm_90") as gpu, gpu.counting(), gpu.only_blocks(first_blocks(128)):
+        q, k, weight = gpu.zeros((SIZE, 32, 128), dtype), gpu.zeros((SIZE, 8, 128), dtype), gpu.zeros(128, dtype)
+        table = gpu.zeros((2, SIZE, 64))
+        cuquant.qk_norm_rope(q, k, table, q_weight=weight, k_weight=weight, interleaved=interleaved, out=(q, k))
+    (launch,) = gpu.launches
+    least = (2 * q.nbytes + 2 * k.nbytes + table.nbytes) / SECTOR
+    assert 0.99 * least <= sectors_moved(launch) <= 1.05 * least
+    assert launch.counters.request_sectors_written == launch.counters.sectors_written
+    stores = named(machine_code(launch, 90), "STG")
+    assert stores
+    assert all("128" in name for name in stores)
+
+
+@pytest.mark.parametrize("dtype", [BF16, np.dtype("float16")], ids=str)
+@pytest.mark.parametrize("tokens", [1, 8, 16])
+@pytest.mark.parametrize("arch", [80, 90])
+def test_int4_main_loop(arch, tokens, dtype):
+    with emulated_gpu(f"sm_{arch}") as gpu, gpu.counting(), gpu.only_blocks([0]):
+        w = blank_weight(gpu, cuquant.formats.Int4(), dtype)
+        y = cuquant.linear(gpu.zeros((tokens, SIZE), dtype), w)
+        weight_bytes = w.nbytes
+    (launch,) = gpu.launches
+
+    loop = sass.loop_with(machine_code(launch, arch), "HMMA")
+    # One HMMA multiplies 16 x 16 weights, 8 for each thread, by 8 tokens.
+    weights_per_thread = 8 * len(named(loop, "HMMA")) / math.ceil(tokens / 8)
+    assert len(loop) / weights_per_thread <= 3
+    assert not [item.name for item in loop if item.opcode in ("I2F", "I2FP", "MUFU")]
+    # On sm_80 a loop's exit is spelled as a call of a local label.
+    assert not [item for item in loop if item.opcode == "CALL" and ".L_x_" not in item.operands]
+    assert any("128" in name for name in named(loop, "LDGSTS"))
+
+    # Every cluster has to see all of x. Beyond that, each weight is fetched once and each result stored once.
+    clusters = launch.geometry.blocks / launch.counters.blocks
+    least = (weight_bytes + y.nbytes + clusters * tokens * SIZE * dtype.itemsize) / SECTOR
+    assert least <= sectors_moved(launch) <= 1.05 * least
+    assert launch.counters.bank_conflicts == 0

@@ -1,0 +1,39 @@
+"""The checks that the other tests lean on must be able to fail."""
+
+import numpy as np
+import pytest
+
+from tests.support.compare import BF16, F16, F32, assert_rounds_from, assert_same
+from tests.support.devices import Host
+
+
+@pytest.mark.parametrize("index", [0, 127, 129, -1], ids=["first guard", "just before", "a gap", "last guard"])
+def test_a_write_beside_an_output_is_noticed(index):
+    host = Host([])
+    out = host.out((4,), F32, "strided")
+    out[...] = 1
+    host.check_memory()
+    out.base[index] = 1
+    with pytest.raises(AssertionError, match="overwritten"):
+        host.check_memory()
+
+
+def test_a_write_to_an_input_is_noticed():
+    host = Host([])
+    host.put(np.zeros(4, F16))[2] = -0.0
+    with pytest.raises(AssertionError, match="overwritten"):
+        host.check_memory()
+
+
+@pytest.mark.parametrize("got", [np.array([-0.0], F32), np.array([1e-45], F32), np.array([np.nan], F32), np.zeros(1)])
+def test_the_smallest_difference_is_noticed(got):
+    with pytest.raises(AssertionError):
+        assert_same(got, np.zeros(1, F32))
+
+
+@pytest.mark.parametrize("wrong", [1 + 2**-7, np.nan, np.inf])
+def test_the_second_nearest_value_is_outside_the_bound(wrong):
+    exact = np.array([1 + 2**-9])
+    assert_rounds_from(np.ones(1, BF16), exact, 0, BF16)
+    with pytest.raises(AssertionError, match="outside the error bound"):
+        assert_rounds_from(np.array([wrong], BF16), exact, 0, BF16)
