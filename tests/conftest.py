@@ -41,12 +41,17 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("device", cases, indirect=True)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem():
+    """Drops the cases for absent devices. Leaving them out of the parameters would turn some tests into skips."""
+    made = yield
+    absent = set(devices.NAMES) - set(selection.chosen())
+    return [item for item in made if _device_of(item) not in absent] if isinstance(made, list) else made
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    chosen = selection.chosen()
-    absent = [name for name in devices.NAMES if name not in chosen]
-    items[:] = [item for item in items if _device_of(item) not in absent]
-    if "gpu" in chosen:
+    if "gpu" in selection.chosen():
         # Torch is no dependency of the tests, and machines with a GPU are the ones that have it.
         for item in items:
             if "torch" in getattr(item, "fixturenames", ()):

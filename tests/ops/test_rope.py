@@ -165,6 +165,7 @@ def test_outputs_may_be_each_others_inputs(device, rng):
     cuquant.qk_norm_rope(q, k, device.put(TABLE), out=(k, q))
     for x, result in zip(values, (k, q), strict=True):
         assert_rounds_from(device.get(result), *reference.norm_rope(x, TABLE, eps=1e-6), F16)
+    device.assert_launched("qk_norm_rope", "copy_strided", "copy_strided")
 
 
 @pytest.mark.devices(*ONE_OF_EACH)
