@@ -127,7 +127,7 @@ def _format_checks(format: Format, dtype: DType) -> Iterator[Check]:
         detail = f"{format_label(format)} {shape[0]}x{shape[1]}"
         yield Check("dequantize", detail, dtype, partial(_dequantize, format, shape), exact=True)
         # The tilings do not depend on the decoder, so one variant of a format goes through them all.
-        every_tiling = format.fits_tensor_cores(shape) and format == type(format)()
+        every_tiling = format.tensor_core_span(shape) is not None and format == type(format)()
         for tokens in _TOKEN_COUNTS if every_tiling else _TOKEN_COUNTS[1:2]:
             yield Check("linear", f"{detail} M={tokens}", dtype, partial(_linear, format, tokens, shape))
 

@@ -24,7 +24,12 @@ from cuquant.formats._qtensor import QTensor, Weight, weight_of
 _QUANT_TYPES: dict[str, type[Blockwise]] = {"int8": Codebook8, "fp4": FP4, "nf4": NF4}
 _THREADS = 256  # DEQUANTIZE_THREADS in the kernel
 _WARPS = _THREADS // 32
-_RUNS = 8  # loads in flight per thread
+
+
+def _runs_per_thread(format: Format, arrays: Mapping[str, Array], out: Array, run: int) -> int:
+    """Four is fastest, but every block reads the format's tables, and they should stay a small part of that."""
+    bytes_per_value = (arrays["data"].nbytes + out.nbytes) / out.size
+    return 4 if format.table_bytes() <= 0.045 * 4 * _THREADS * run * bytes_per_value else 8
 
 
 def plan_dequantize(format: Format, arrays: Mapping[str, Array], out: Array) -> Launch:
@@ -32,15 +37,16 @@ def plan_dequantize(format: Format, arrays: Mapping[str, Array], out: Array) -> 
     run = VECTOR_BYTES // out.dtype.itemsize
     if not format.has_runs(out.shape, run):
         run = 1
+    runs = _runs_per_thread(format, arrays, out, run)
     if format.has_swizzled_scales():
-        blocks_per_row = ceil_div(columns, 32 * run * _RUNS)
+        blocks_per_row = ceil_div(columns, 32 * run * runs)
         blocks = round_up(rows, 128) // _WARPS * blocks_per_row
         walk = Struct("BySwizzledRows", (np.int64(rows), np.int64(columns), divisor(blocks_per_row)))
     else:
-        blocks = ceil_div(out.size, _THREADS * run * _RUNS)
+        blocks = ceil_div(out.size, _THREADS * run * runs)
         walk = Struct("InOrder", (np.int64(out.size), divisor(columns)))
     arguments = (format.decoder(arrays, out.shape), walk, writes(out))
-    return Launch("ops/dequantize.cuh", f"dequantize<{run}, {_RUNS}>", arguments, blocks, _THREADS)
+    return Launch("ops/dequantize.cuh", f"dequantize<{run}, {runs}>", arguments, blocks, _THREADS)
 
 
 def _dequantize_on_host(format: Format, arrays: HostArrays, out: NDArray[Any]) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cuquant._ops.matmul_tilings import Tiling, choose_tiling, prefetch_row_bytes
+from cuquant._ops.matmul_tilings import ScaleShape, choose_tiling, prefetch_row_bytes
 from cuquant._runtime.arguments import Argument, Struct, divisor, reads, reads_optional, writes
 from cuquant._runtime.array import VECTOR_BYTES, Array
 from cuquant._runtime.backend import DeviceInfo
@@ -23,6 +23,7 @@ from cuquant.formats._int4 import Int4
 from cuquant.formats._qtensor import QTensor, Weight, weight_of
 
 MAX_DEPTH = 2**30  # the kernels count columns in 32 bits
+_MAX_TENSOR_CORE_DEPTH = 2**24  # that kernel also counts the bytes of a block's scales in 32 bits
 _HOST_SLAB_VALUES = 1 << 20  # large enough for BLAS to reach its speed
 _PORTABLE_WARPS, _PORTABLE_ROWS, _PORTABLE_RUN = 4, 4, 8
 
@@ -36,9 +37,10 @@ def _has_aligned_rows(x: Array) -> bool:
     return stride is not None and x.has_adjacent_values() and (x.pointer | stride) % VECTOR_BYTES == 0
 
 
-def plan_tensor_core(
-    info: DeviceInfo, tiling: Tiling, operands: tuple[Argument, ...], tokens: int, rows: int, depth: int
+def _plan_tensor_core(
+    info: DeviceInfo, scales: ScaleShape, operands: tuple[Argument, ...], tokens: int, rows: int, depth: int
 ) -> Launch:
+    tiling = choose_tiling(info, tokens, rows, depth, scales)
     token_blocks = ceil_div(tokens, tiling.tokens)
     sizes = (np.uint32(depth), np.uint32(token_blocks), np.uint32(prefetch_row_bytes(info, tiling, rows)))
     return Launch(
@@ -47,7 +49,7 @@ def plan_tensor_core(
         (*operands, *sizes),
         blocks=ceil_div(rows, tiling.rows) * token_blocks * tiling.split,
         threads=tiling.threads,
-        shared_bytes=tiling.shared_bytes(tokens),
+        shared_bytes=tiling.shared_bytes(tokens, scales),
         cluster=tiling.split,
     )
 
@@ -77,8 +79,10 @@ def plan_matmul(
         Struct(f"Activations<{x_type}>", (reads(x), np.int64((_token_stride(x) or 0) // x.dtype.itemsize))),
         Struct(f"Result<{out_type}, {bias_type}>", result),
     )
-    if info.arch >= 80 and x.dtype != FLOAT32 and depth > 0 and format.fits_tensor_cores((rows, depth)):
-        return plan_tensor_core(info, choose_tiling(info, tokens, rows, depth), operands, tokens, rows, depth)
+    span = format.tensor_core_span((rows, depth))
+    if span is not None and info.arch >= 80 and x.dtype != FLOAT32 and 0 < depth <= _MAX_TENSOR_CORE_DEPTH:
+        scales = ScaleShape(span, arrays["scales"].dtype.itemsize)
+        return _plan_tensor_core(info, scales, operands, tokens, rows, depth)
     has_runs = depth % _PORTABLE_RUN == 0 and format.has_runs((rows, depth), _PORTABLE_RUN)
     return _plan_portable(_PORTABLE_RUN if has_runs else 1, operands, tokens, rows, depth)
 

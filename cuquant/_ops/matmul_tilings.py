@@ -2,9 +2,17 @@
 
 from __future__ import annotations
 
+from math import inf
 from typing import NamedTuple
 
 from cuquant._runtime.backend import DeviceInfo
+from cuquant._runtime.checks import ceil_div
+from cuquant._runtime.kernels import has_hopper_launches
+
+
+class ScaleShape(NamedTuple):
+    span: int  # aligned columns that are sure to share a scale: 32, 64 or 128
+    itemsize: int
 
 
 class Tiling(NamedTuple):
@@ -32,24 +40,54 @@ class Tiling(NamedTuple):
     def columns(self) -> int:
         return 128 * self.steps * self.k_warps
 
-    def shared_bytes(self, tokens: int) -> int:
+    def shared_bytes(self, tokens: int, scales: ScaleShape) -> int:
         tokens = min(tokens, self.tokens)
-        stage = self.columns * (self.rows // 2 + 2 * tokens)
+        scale_words = ceil_div((self.columns // scales.span - 1) * scales.itemsize, 4) + 1
+        stage = self.rows * (self.columns // 2 + 4 * (scale_words | 1)) + tokens * 2 * self.columns
         partial_sums = 4 * self.k_warps * tokens * (self.rows + 4)
         return max(self.stages * stage, partial_sums)
 
 
-def choose_tiling(info: DeviceInfo, tokens: int, rows: int, depth: int) -> Tiling:
-    token_tiles = 1 if tokens <= 8 else 2 if tokens <= 16 else 4
-    if info.arch == 90 and tokens > 8:
-        return Tiling(2, 2, 2, 1, token_tiles, 4, 2)
-    return Tiling(1, 2, 4, 1, token_tiles, 3 if token_tiles < 4 else 2, 1)
+class _Choice(NamedTuple):
+    most_tokens: float
+    most_rows_per_sm: float
+    tiling: Tiling
 
 
-def prefetch_row_bytes(info: DeviceInfo, tiling: Tiling, rows: int) -> int:
-    return 1024
+_HOPPER = (
+    _Choice(8, 32, Tiling(1, 2, 8, 1, 1, 4, 1)),
+    _Choice(8, 128, Tiling(1, 4, 4, 1, 1, 4, 2)),
+    _Choice(8, inf, Tiling(1, 4, 4, 1, 1, 3, 1)),
+    _Choice(16, 32, Tiling(1, 2, 8, 1, 2, 3, 1)),
+    _Choice(16, 128, Tiling(1, 4, 4, 1, 2, 3, 2)),
+    _Choice(16, inf, Tiling(2, 4, 2, 1, 2, 3, 1)),
+    _Choice(64, 64, Tiling(2, 2, 4, 1, 4, 3, 2)),
+    _Choice(inf, inf, Tiling(4, 2, 1, 2, 4, 3, 1)),
+)
+_OTHERS = (
+    _Choice(8, inf, Tiling(1, 2, 4, 1, 1, 4, 1)),
+    _Choice(16, 64, Tiling(1, 2, 4, 1, 2, 3, 1)),
+    _Choice(16, inf, Tiling(2, 2, 2, 1, 2, 3, 1)),
+    _Choice(inf, inf, Tiling(2, 2, 2, 1, 4, 3, 1)),
+)
+
+
+def _choices(info: DeviceInfo) -> tuple[_Choice, ...]:
+    return _HOPPER if has_hopper_launches(info) else _OTHERS
 
 
 def tilings_for(info: DeviceInfo) -> tuple[Tiling, ...]:
     """Every tiling that `choose_tiling` can return for this card."""
-    return tuple(dict.fromkeys(choose_tiling(info, tokens, 4096, 4096) for tokens in (1, 16, 32)))
+    return tuple(dict.fromkeys(choice.tiling for choice in _choices(info)))
+
+
+def choose_tiling(info: DeviceInfo, tokens: int, rows: int, depth: int, scales: ScaleShape) -> Tiling:
+    return next(
+        choice.tiling
+        for choice in _choices(info)
+        if tokens <= choice.most_tokens and rows <= choice.most_rows_per_sm * info.sm_count
+    )
+
+
+def prefetch_row_bytes(info: DeviceInfo, tiling: Tiling, rows: int) -> int:
+    return 256

@@ -71,7 +71,7 @@ def _rope(
 def _common_launches(info: DeviceInfo, formats: Sequence[Format], dtypes: Sequence[DType]) -> Iterator[Launch]:
     for format, dtype in itertools.product(formats, dtypes):
         yield _dequantize(format, (128, 128), dtype, dtype)
-        if format.fits_tensor_cores((128, 128)):
+        if format.tensor_core_span((128, 128)):
             for tokens, shape in itertools.product(_TOKEN_COUNTS, _LAYER_SHAPES):
                 yield _matmul(info, format, tokens, shape, (dtype,) * 4)
     for dim, dtype, interleaved in itertools.product((64, 128), dtypes, (False, True)):
@@ -94,7 +94,7 @@ def _rare_launches(info: DeviceInfo, formats: Sequence[Format]) -> Iterator[Laun
                 yield _dequantize(format, shape, scales, out, optional=optional)
             for tokens, dtypes in itertools.product((1, 8), alike):
                 yield _matmul(info, format, tokens, shape, dtypes)
-        if format.fits_tensor_cores((128, 128)):
+        if format.tensor_core_span((128, 128)):
             for tokens, dtypes in itertools.product((1, 16), mixed):
                 yield _matmul(info, format, tokens, (4096, 4096), dtypes)
     head_shapes = ((2, 2), (46, 46), (72, 72), (96, 96), (128, 0), (128, 64), (256, 256), (1024, 1024))

@@ -11,7 +11,7 @@ import numpy as np
 from cuquant._runtime import backend
 from cuquant._runtime.array import Array
 from cuquant._runtime.call import Call
-from cuquant._runtime.dtypes import storable
+from cuquant._runtime.dtypes import DType, storable
 from cuquant._runtime.libraries import TORCH, wrap
 
 
@@ -30,35 +30,38 @@ def _is_torch_device(device: Any) -> bool:
     return torch is not None and isinstance(device, torch.device)
 
 
-def _to_host(array: Array) -> Any:
+def _to_host(array: Array, dtype: DType) -> Any:
     if array.device is None:
         return array.numpy()
     if array.library is TORCH:
         return wrap(array.owner.detach().cpu()).numpy()
     if array.is_packed() and array.stream is None and backend.active().describe(array.owner) is not None:
-        return backend.active().download(array.owner)
+        return backend.active().download(array.owner).view(dtype)
     call = Call({"array": array})
     copy = call.copy_of(array)
     call.finish()
-    return backend.active().download(copy.owner).view(array.dtype)
+    return backend.active().download(copy.owner).view(dtype)
 
 
-def _to_torch(array: Array, device: Any) -> Any:
+def _to_torch(array: Array, device: Any, dtype: DType) -> Any:
     if array.library is TORCH:
         return array.owner.to(device).contiguous()
-    tensor = TORCH.empty(array.shape, array.dtype, None)
-    np.copyto(tensor.numpy(), _to_host(array))
+    tensor = TORCH.empty(array.shape, dtype, None)
+    np.copyto(tensor.numpy(), _to_host(array, dtype))
     return tensor.owner.to(device)
 
 
-def move(value: Any, device: Any, *, as_torch: bool) -> Any:
-    """`value` on `device`: a tensor if `as_torch` or for a `torch.device`, or else NumPy's or CuPy's array."""
+def move(value: Any, device: Any, dtype: DType, *, as_torch: bool) -> Any:
+    """`value` on `device`: a tensor if `as_torch` or for a `torch.device`, or else NumPy's or CuPy's array.
+
+    `dtype` is that of its values, which a CuPy array may hold as bytes.
+    """
     is_cuda, index = _parse(device)
     array = wrap(value)
     if as_torch or _is_torch_device(device):
-        return _to_torch(array, device)
+        return _to_torch(array, device, dtype)
     if not is_cuda:
-        return value if array.device is None else _to_host(array)
+        return value if array.device is None else _to_host(array, dtype)
     active = backend.active()
     if index is None:
         index = active.current_device()
@@ -66,5 +69,5 @@ def move(value: Any, device: Any, *, as_torch: bool) -> Any:
         raise ValueError(f"there is no device cuda:{index}: this machine has {active.device_count()}")
     if array.device == index and array.is_packed():
         return value
-    host = wrap(_to_host(array))
+    host = wrap(_to_host(array, dtype))
     return active.upload(Call({"array": host}).packed(host).numpy().view(storable(host.dtype)), index)

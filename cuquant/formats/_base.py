@@ -95,12 +95,16 @@ class Format(ABC):
     def has_runs(self, shape: Shape, length: int) -> bool:
         """Whether the decoder can load `length` values at every multiple of `length`."""
 
+    def table_bytes(self) -> int:
+        """How much the decoder copies to shared memory in each block."""
+        return 0
+
     def has_swizzled_scales(self) -> bool:
         return False
 
-    def fits_tensor_cores(self, shape: Shape) -> bool:
-        """Whether the decoder has what `kernels_cu/ops/matmul_tensor_core.cuh` needs."""
-        return False
+    def tensor_core_span(self, shape: Shape) -> int | None:
+        """The decoder's SCALE_SPAN, if `kernels_cu/ops/matmul_tensor_core.cuh` can take this weight."""
+        return None
 
 
 def names() -> list[str]:

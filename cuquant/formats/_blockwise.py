@@ -127,6 +127,9 @@ class Blockwise(Format):
         fields = (reads(arrays["data"]), code, scales, np.uint32(self.blocksize.bit_length() - 1))
         return Struct(f"Blockwise<{self.bits}, {scales.type}>", fields, "formats/blockwise.cuh")
 
+    def table_bytes(self) -> int:
+        return self.table.values.nbytes + self.nested * DYNAMIC_VALUES.values.nbytes
+
     def has_runs(self, shape: Shape, length: int) -> bool:
         return True
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -92,5 +93,5 @@ class Int4(Format):
     def has_runs(self, shape: Shape, length: int) -> bool:
         return shape[-1] % length == 0 and (self.group_size or 0) % length == 0
 
-    def fits_tensor_cores(self, shape: Shape) -> bool:
-        return self.has_runs(shape, 32)
+    def tensor_core_span(self, shape: Shape) -> int | None:
+        return math.gcd(self.group_size or 0, 128) if self.has_runs(shape, 32) else None

@@ -71,6 +71,8 @@ class QTensor:
             name: array.owner if isinstance(arrays[name], numbers.Real) else arrays[name]
             for name, array in weight.arrays.items()
         }
+        # Remembered across moves, because CuPy holds 8-bit floats as bytes.
+        self._stored_dtypes = {name: array.dtype for name, array in weight.arrays.items()}
 
     @property
     def format(self) -> Format:
@@ -105,8 +107,13 @@ class QTensor:
         the host and CuPy's on a device. Arrays that are already in place are shared, not copied.
         """
         as_torch = wrap(self._arrays["data"]).library is TORCH
-        moved = {name: transfer.move(array, device, as_torch=as_torch) for name, array in self._arrays.items()}
-        return QTensor(self._format, self._shape, dtype=self._dtype, **moved)
+        arrays = {
+            name: transfer.move(array, device, self._stored_dtypes[name], as_torch=as_torch)
+            for name, array in self._arrays.items()
+        }
+        moved = QTensor(self._format, self._shape, dtype=self._dtype, **arrays)
+        moved._stored_dtypes = self._stored_dtypes
+        return moved
 
     def __repr__(self) -> str:
         return f"QTensor({self._format}, shape={self._shape}, dtype={self._dtype}, device={self.device!r})"

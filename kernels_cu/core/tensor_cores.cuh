@@ -16,33 +16,7 @@ template <class T> DEVICE const T* kept(const T* pointer) {
     return pointer;
 }
 
-// Gives back to a kept pointer the one fact that the compiler should know.
-template <class T> DEVICE const T* in_global_memory(const T* pointer) {
-    __builtin_assume(__isGlobal(pointer));
-    return pointer;
-}
-
-DEVICE Bytes<16> load_shared(u32 from) {
-    Bytes<16> bytes;
-    asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(bytes.word[0]), "=r"(bytes.word[1]), "=r"(bytes.word[2]), "=r"(bytes.word[3])
-                 : "r"(from) : "memory");
-    return bytes;
-}
-
-// Copies 16 bytes from global to shared memory without passing through registers or L1.
-// If not `present`, reads nothing and writes zeros.
-DEVICE void copy_async(u32 to, const void* from, bool present) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                 ::"r"(to), "l"(from), "r"(present ? 16 : 0) : "memory");
-}
-
-// Copies `size` bytes, at most 4, through L1, and fills the rest of the word with zeros.
-DEVICE void copy_word_async(u32 to, const void* from, u32 size) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(size) : "memory");
-}
-
-template <class T> DEVICE T load_shared_value(u32 from) {
+template <class T> DEVICE T load_shared(u32 from) {
     T value;
     if constexpr (is_same<T, f32>) {
         asm volatile("ld.shared.f32 %0, [%1];" : "=f"(value) : "r"(from) : "memory");
@@ -50,6 +24,28 @@ template <class T> DEVICE T load_shared_value(u32 from) {
         asm volatile("ld.shared.u16 %0, [%1];" : "=h"(value.bits) : "r"(from) : "memory");
     }
     return value;
+}
+
+DEVICE Bytes<16> load_shared_chunk(u32 from) {
+    Bytes<16> bytes;
+    asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(bytes.word[0]), "=r"(bytes.word[1]), "=r"(bytes.word[2]), "=r"(bytes.word[3])
+                 : "r"(from) : "memory");
+    return bytes;
+}
+
+// Copies 16 bytes from global to shared memory without passing through registers or L1; if not `present`,
+// it reads nothing and writes zeros. The condition is a predicate because a branch would stop the compiler
+// from mixing the copies with arithmetic.
+DEVICE void copy_async_if(bool condition, u32 to, const void* from, bool present) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p cp.async.cg.shared.global [%1], [%2], 16, %3; }"
+                 ::"r"(u32(condition)), "r"(to), "l"(from), "r"(present ? 16 : 0) : "memory");
+}
+
+// Copies `size` bytes, at most 4, through L1, and fills the rest of the word with zeros.
+DEVICE void copy_word_async_if(bool condition, u32 to, const void* from, u32 size) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p cp.async.ca.shared.global [%1], [%2], 4, %3; }"
+                 ::"r"(u32(condition)), "r"(to), "l"(from), "r"(size) : "memory");
 }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

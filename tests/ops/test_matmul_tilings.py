@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import cuquant
-from cuquant._ops.matmul_tilings import choose_tiling, tilings_for
+from cuquant._ops.matmul_tilings import ScaleShape, choose_tiling, tilings_for
 from tests.emulator.gpu import DEVICES
 from tests.support import devices, reference, selection
 from tests.support.compare import BF16, F16, F32, HALVES, assert_rounds_from, assert_same
@@ -64,9 +64,10 @@ def test_a_forced_tiling_with_other_groups(device, tiling, rng, monkeypatch):
 def test_the_chosen_tiling_is_a_listed_one_that_fits(arch):
     info, sizes = DEVICES[arch], (32, 96, 1024, 4096, 5120, 14336, 28672, 152064)
     for tokens, rows, depth in itertools.product((1, 2, 8, 9, 16, 17, 32, 33, 64, 130, 4096), (1, *sizes), sizes):
-        tiling = choose_tiling(info, tokens, rows, depth)
-        assert tiling in tilings_for(info)
-        assert tiling.shared_bytes(tokens) <= info.max_shared_bytes
+        for scales in (ScaleShape(128, 2), ScaleShape(32, 4)):
+            tiling = choose_tiling(info, tokens, rows, depth, scales)
+            assert tiling in tilings_for(info)
+            assert tiling.shared_bytes(tokens, scales) <= info.max_shared_bytes
 
 
 @pytest.mark.devices("gpu")
