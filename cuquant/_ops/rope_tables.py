@@ -41,8 +41,8 @@ def rope_angles(positions: Any, *, dim: int, theta: float = 10000.0, dtype: Any 
     dim, theta = checks.integer(dim, "dim", minimum=2), checks.finite_number(theta, "theta")
     if dim % 2:
         raise ValueError(f"dim must be even, got {dim}")
-    if theta <= 0:
-        raise ValueError(f"theta must be positive, got {theta}")
+    if theta <= 0 or np.float32(theta) == 0:
+        raise ValueError(f"theta must be positive in float32, got {theta}")
     places = wrap(np.asarray(positions) if isinstance(positions, list | tuple | range) else positions, "positions")
     call = Call({"positions": places.require_dtype("positions", POSITION_DTYPES)})
     target = call.target(call.result((*places.shape, dim // 2), FLOAT32, dtype, out))

@@ -48,6 +48,9 @@ class Backend(Protocol):
 
     def current_device(self) -> int: ...
 
+    def use_device(self, device: int) -> None:
+        """Make it the calling thread's current device."""
+
     def device_info(self, device: int) -> DeviceInfo: ...
 
     def current_stream(self, device: int) -> int: ...

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 import operator
 from typing import Any
+
+_LARGEST_FLOAT32 = (2 - 2.0**-23) * 2.0**127
 
 
 def integer(value: Any, name: str, *, minimum: int | None = None) -> int:
@@ -19,8 +20,8 @@ def integer(value: Any, name: str, *, minimum: int | None = None) -> int:
 def finite_number(value: Any, name: str) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, got {value!r}")
-    if not math.isfinite(value):
-        raise ValueError(f"{name} must be finite, got {value}")
+    if not abs(float(value)) <= _LARGEST_FLOAT32:
+        raise ValueError(f"{name} must be finite in float32, got {value}")
     return float(value)
 
 

@@ -36,6 +36,9 @@ class CupyBackend:
     def current_device(self) -> int:
         return int(self._runtime.getDevice())
 
+    def use_device(self, device: int) -> None:
+        self._runtime.setDevice(device)
+
     def device_info(self, device: int) -> DeviceInfo:
         if device not in self._infos:
             properties = self._runtime.getDeviceProperties(device)

@@ -126,7 +126,8 @@ def _function(active: Backend, kernel: Kernel, device: int) -> Any:
 
 def compile_all(kernels: Iterable[Kernel], device: int) -> None:
     active = backend.active()
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+    # A new thread starts on device 0, and returning to that would make a context there.
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8), initializer=active.use_device, initargs=(device,)) as pool:
         list(pool.map(lambda kernel: _function(active, kernel, device), kernels))
 
 

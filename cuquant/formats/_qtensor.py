@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -39,7 +40,9 @@ class Weight:
                     raise ValueError(f"{format} needs the array {label}, which is missing")
                 continue
             if expected.is_scalar and isinstance(value, numbers.Real) and not isinstance(value, bool):
-                value = np.array(value, np.float32)
+                # NaN and infinity are stored values like any other, but a finite number must stay finite.
+                number = checks.finite_number(value, label) if math.isfinite(value) else value
+                value = np.array(number, np.float32)
             array = self.arrays[name] = wrap(value, label)
             expected.check(array, label, format, shape)
             if array.device is not None or not expected.is_scalar or self.arrays["data"].device is None:

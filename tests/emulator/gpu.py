@@ -147,6 +147,9 @@ class EmulatedGpu:
     def current_device(self) -> int:
         return self._current.device
 
+    def use_device(self, device: int) -> None:
+        self._current.device = self._existing(device)
+
     def device_info(self, device: int) -> DeviceInfo:
         self._existing(device)
         return self.info
