@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cuquant._runtime import backend
+from cuquant._runtime import backend, transfer
 from cuquant._runtime.dtypes import UINT8, DType
 from cuquant.bench.inputs import random_bytes
 from cuquant.bench.timing import GraphDevice, Work
@@ -27,7 +27,7 @@ class BackendDevice(GraphDevice):
         self.l2_bytes = self.info.l2_bytes
 
     def upload(self, array: NDArray[Any]) -> Any:
-        return self._backend.upload(np.require(array, requirements="C"), self.index)
+        return transfer.upload(array, self.index)
 
     def download(self, array: Any) -> NDArray[Any]:
         return self._backend.download(array)

@@ -12,8 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 import cuquant
-from cuquant._runtime import backend
-from cuquant._runtime.dtypes import CUDA_NAMES, FLOAT32, FLOATS, DType
+from cuquant._ops.matmul_tilings import sizes_for_each_tiling
+from cuquant._runtime import backend, transfer
+from cuquant._runtime.backend import DeviceInfo
+from cuquant._runtime.dtypes import BFLOAT16, CUDA_NAMES, FLOAT16, FLOAT32, FLOATS, DType
 from cuquant.bench import machine
 from cuquant.bench.accuracy import WrongResultError, poisoned, require_close, tolerance
 from cuquant.bench.inputs import normal, random_weight, uniform
@@ -27,7 +29,6 @@ Put: TypeAlias = Callable[[NDArray[Any]], Any]  # copies an array to where the c
 
 # No multiple of a tile. The second has odd rows, which the formats that allow them decode value by value.
 _ALIGNED, _ODD = (37, 416), (21, 131)
-_TOKEN_COUNTS = (1, 7, 13, 35)  # between them, every token tiling and both portable kernels
 
 
 class Check(NamedTuple):
@@ -126,14 +127,16 @@ def _format_checks(format: Format, dtype: DType) -> Iterator[Check]:
     for shape in _shapes(format):
         detail = f"{format_label(format)} {shape[0]}x{shape[1]}"
         yield Check("dequantize", detail, dtype, partial(_dequantize, format, shape), exact=True)
-        # The tilings do not depend on the decoder, so one variant of a format goes through them all.
-        every_tiling = format.tensor_core_span(shape) is not None and format == type(format)()
-        for tokens in _TOKEN_COUNTS if every_tiling else _TOKEN_COUNTS[1:2]:
+        for tokens in (1, 7):
             yield Check("linear", f"{detail} M={tokens}", dtype, partial(_linear, format, tokens, shape))
 
 
-def checks() -> list[Check]:
+def checks(info: DeviceInfo) -> list[Check]:
     found: list[Check] = []
+    # The tilings do not depend on the decoder, so one format goes through them all.
+    for (tokens, rows, depth), dtype in itertools.product(sizes_for_each_tiling(info), (FLOAT16, BFLOAT16)):
+        run = partial(_linear, Int4(), tokens, (rows, depth))
+        found.append(Check("matmul_int4", f"{rows}x{depth} M={tokens}", dtype, run))
     for dtype in FLOATS:
         for family in FORMATS.values():
             for format in family.variants():
@@ -158,7 +161,7 @@ def failure_of(check: Check, device: int) -> str | None:
     active = backend.active()
     try:
         expected = check.run(check.dtype, np.copy)
-        results = check.run(check.dtype, lambda array: active.upload(array, device))
+        results = check.run(check.dtype, lambda array: transfer.upload(array, device))
         for result, reference in zip(results, expected, strict=True):
             require_close(active.download(result), reference, 0.0 if check.exact else tolerance(check.dtype))
     except WrongResultError as error:

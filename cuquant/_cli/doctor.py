@@ -73,7 +73,7 @@ def _show_remedy(error: CudaUnavailableError) -> None:
 
 
 def _run_selftest(device: int) -> None:
-    checks = selftest.checks()
+    checks = selftest.checks(backend.active().device_info(device))
     passed = Counter[str]()
     failures = []
     with status_line() as show:

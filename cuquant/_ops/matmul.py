@@ -40,14 +40,14 @@ def _has_aligned_rows(x: Array) -> bool:
 def _plan_tensor_core(
     info: DeviceInfo, scales: ScaleShape, operands: tuple[Argument, ...], tokens: int, rows: int, depth: int
 ) -> Launch:
-    tiling = choose_tiling(info, tokens, rows, depth, scales)
+    tiling = choose_tiling(info, tokens, rows, depth)
     token_blocks = ceil_div(tokens, tiling.tokens)
     sizes = (np.uint32(depth), np.uint32(token_blocks), np.uint32(prefetch_row_bytes(info, tiling, rows)))
     return Launch(
         "ops/matmul_tensor_core.cuh",
         f"matmul_tensor_core<Tiling<{', '.join(map(str, tiling))}>>",
         (*operands, *sizes),
-        blocks=ceil_div(rows, tiling.rows) * token_blocks * tiling.split,
+        blocks=tiling.blocks(tokens, rows),
         threads=tiling.threads,
         shared_bytes=tiling.shared_bytes(tokens, scales),
         cluster=tiling.split,

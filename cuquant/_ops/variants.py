@@ -8,6 +8,7 @@ from typing import Any
 
 from cuquant._ops.dequantize import plan_dequantize
 from cuquant._ops.matmul import plan_matmul
+from cuquant._ops.matmul_tilings import sizes_for_each_tiling
 from cuquant._ops.rope_launch import Heads, Rotation, plan_qk_norm_rope
 from cuquant._ops.rope_tables import ANGLE_DTYPES, POSITION_DTYPES, plan_rope_angles, plan_rope_table
 from cuquant._runtime import backend, kernels
@@ -20,9 +21,6 @@ from cuquant._runtime.libraries import NATIVE
 from cuquant.formats._base import FORMATS, Format, Shape, resolve
 from cuquant.formats._nvfp4 import RawNVFP4
 
-# Between them these reach every tiling: (tokens), and (rows, depth).
-_TOKEN_COUNTS = (1, 8, 16, 32, 512)
-_LAYER_SHAPES = ((256, 512), (1024, 4096), (4096, 4096), (4096, 14336), (8192, 8192), (28672, 4096), (8192, 28672))
 _RAW_NVFP4 = tuple(RawNVFP4(*options) for options in itertools.product((False, True), repeat=2))
 
 
@@ -69,11 +67,13 @@ def _rope(
 
 
 def _common_launches(info: DeviceInfo, formats: Sequence[Format], dtypes: Sequence[DType]) -> Iterator[Launch]:
+    # The first two are for the portable kernel, which float32 takes, and everything before sm_80.
+    sizes = [(1, 128, 128), (8, 128, 128), *sizes_for_each_tiling(info)]
     for format, dtype in itertools.product(formats, dtypes):
         yield _dequantize(format, (128, 128), dtype, dtype)
         if format.tensor_core_span((128, 128)):
-            for tokens, shape in itertools.product(_TOKEN_COUNTS, _LAYER_SHAPES):
-                yield _matmul(info, format, tokens, shape, (dtype,) * 4)
+            for tokens, rows, depth in sizes:
+                yield _matmul(info, format, tokens, (rows, depth), (dtype,) * 4)
     for dim, dtype, interleaved in itertools.product((64, 128), dtypes, (False, True)):
         yield _rope(dim, dim, (dtype, dtype, FLOAT32, dtype), interleaved=interleaved)
     angles = placeholder((2, 2), FLOAT32)

@@ -1,4 +1,4 @@
-"""Moving arrays between the host and devices, which only `QTensor.to` does."""
+"""Moving arrays between the host and devices. No op does this: only `QTensor.to`."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import sys
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cuquant._runtime import backend
 from cuquant._runtime.array import Array
@@ -51,6 +52,12 @@ def _to_torch(array: Array, device: Any, dtype: DType) -> Any:
     return tensor.owner.to(device)
 
 
+def upload(values: NDArray[Any], device: int) -> Any:
+    """A host array of any layout as one of the backend's."""
+    host = wrap(values)
+    return backend.active().upload(Call({"array": host}).packed(host).numpy().view(storable(host.dtype)), device)
+
+
 def move(value: Any, device: Any, dtype: DType, *, as_torch: bool) -> Any:
     """`value` on `device`: a tensor if `as_torch` or for a `torch.device`, or else NumPy's or CuPy's array.
 
@@ -69,5 +76,4 @@ def move(value: Any, device: Any, dtype: DType, *, as_torch: bool) -> Any:
         raise ValueError(f"there is no device cuda:{index}: this machine has {active.device_count()}")
     if array.device == index and array.is_packed():
         return value
-    host = wrap(_to_host(array, dtype))
-    return active.upload(Call({"array": host}).packed(host).numpy().view(storable(host.dtype)), index)
+    return upload(_to_host(array, dtype), index)

@@ -23,28 +23,33 @@ DEVICE void prefetch_weights(const Decoder& decoder, const Share<Tile>& share, u
 // This thread's copies into a stage. Columns past the end become zeros.
 template <class Tile, class Decoder, class X> struct StageLoader {
     using Layout = StageLayout<Tile, Decoder>;
+    // Codes come from DRAM, which likes long reads, so a warp takes whole stretches of a row. Activations
+    // come from L2, so a thread stays with one token, and its copies share an address and a condition.
     static constexpr int ROWS_AT_ONCE = Tile::THREADS / Tile::ROW_CHUNKS;
-    static constexpr int TOKENS_AT_ONCE = Tile::THREADS / Tile::TOKEN_CHUNKS;
+    static constexpr int TOKEN_LANES = Tile::THREADS / Tile::TOKENS >= 32 ? 32 : Tile::THREADS / Tile::TOKENS >= 16 ? 16 : 8;
+    static constexpr int TOKENS_AT_ONCE = Tile::THREADS / TOKEN_LANES;
+    static constexpr int TOKEN_PASSES = ceil_div(Tile::TOKENS, TOKENS_AT_ONCE);
+    static constexpr int PASS_COPIES = Tile::TOKEN_CHUNKS / TOKEN_LANES;
     static constexpr int CODE_COPIES = Tile::ROWS / ROWS_AT_ONCE;
     static constexpr int SCALE_COPIES = ceil_div(Tile::ROWS * Layout::SCALE_WORDS, Tile::THREADS);
-    static constexpr int TOKEN_COPIES = ceil_div(Tile::TOKENS, TOKENS_AT_ONCE);
-    static constexpr int COPIES = CODE_COPIES + SCALE_COPIES + TOKEN_COPIES;
+    static constexpr int COPIES = CODE_COPIES + SCALE_COPIES + TOKEN_PASSES * PASS_COPIES;
 
     u32 column, end;                // of the stage being filled, and of the block's share
     u32 code_column, token_column;  // within a stage
     i32 tokens_from_first;          // how many exist, counting from the first that this thread copies
     const u8* code_source[CODE_COPIES];
-    const X* token_source[TOKEN_COPIES];
+    const X* token_source[TOKEN_PASSES];
     const u8* scales;  // the block's own
     u32 scale_bytes, scale_source[SCALE_COPIES];
-    u32 code_target[CODE_COPIES], scale_target[SCALE_COPIES], token_target[TOKEN_COPIES];
+    u32 code_target[CODE_COPIES], scale_target[SCALE_COPIES], token_target[TOKEN_PASSES];
+    const u64 read_once = evict_first_policy();
 
     DEVICE StageLoader(const Decoder& decoder, Activations<X> x, const Share<Tile>& share)
         : column(share.begin), end(share.end) {
-        const u32 row_chunk = threadIdx.x % Tile::ROW_CHUNKS, token_chunk = threadIdx.x % Tile::TOKEN_CHUNKS;
+        const u32 row_chunk = threadIdx.x % Tile::ROW_CHUNKS, token_chunk = threadIdx.x % TOKEN_LANES;
         code_column = kept(row_chunk * CHUNK_CODES);
         token_column = kept(token_chunk * CHUNK_VALUES);
-        tokens_from_first = kept(share.tokens - threadIdx.x / Tile::TOKEN_CHUNKS);
+        tokens_from_first = kept(share.tokens - threadIdx.x / TOKEN_LANES);
 #pragma unroll
         for (int i = 0; i < CODE_COPIES; ++i) {
             // Rows past the end repeat the last one, and are not stored.
@@ -63,8 +68,8 @@ template <class Tile, class Decoder, class X> struct StageLoader {
             scale_target[i] = kept(Layout::scale_word(row, word));
         }
 #pragma unroll
-        for (int i = 0; i < TOKEN_COPIES; ++i) {
-            const u32 token = threadIdx.x / Tile::TOKEN_CHUNKS + i * TOKENS_AT_ONCE;
+        for (int i = 0; i < TOKEN_PASSES; ++i) {
+            const u32 token = threadIdx.x / TOKEN_LANES + i * TOKENS_AT_ONCE;
             token_source[i] = kept(x.data + (share.first_token + token) * x.stride + token_column);
             token_target[i] = kept(Layout::activation(token, token_chunk));
         }
@@ -78,16 +83,17 @@ template <class Tile, class Decoder, class X> struct StageLoader {
             if (copy * parts / COPIES != part) continue;
             if (copy < CODE_COPIES) {
                 copy_async_if(exists, stage + code_target[copy], code_source[copy] + column / 2,
-                              column + code_column < end);
+                              column + code_column < end, read_once);
             } else if (const int i = copy - CODE_COPIES; i < SCALE_COPIES) {
                 const u32 from = (scale_source[i] + Decoder::group_of(column) * Layout::SCALE_SIZE) & ~3u;
                 const bool is_mine = threadIdx.x + i * Tile::THREADS < Tile::ROWS * Layout::SCALE_WORDS;
                 copy_word_async_if(exists && is_mine, stage + scale_target[i], scales + from,
                                    min(max(i32(scale_bytes - from), 0), 4));
             } else {
-                const int t = i - SCALE_COPIES;
-                copy_async_if(exists && t * TOKENS_AT_ONCE < tokens_from_first, stage + token_target[t],
-                              token_source[t] + column, column + token_column < end);
+                const int pass = (i - SCALE_COPIES) / PASS_COPIES, chunk = (i - SCALE_COPIES) % PASS_COPIES * TOKEN_LANES;
+                copy_async_if(exists && pass * TOKENS_AT_ONCE < tokens_from_first, stage + token_target[pass] + chunk * CHUNK,
+                              token_source[pass] + column + chunk * CHUNK_VALUES,
+                              chunk * CHUNK_VALUES < i32(end - column - token_column));
             }
         }
     }

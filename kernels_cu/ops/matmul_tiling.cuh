@@ -24,7 +24,7 @@ struct Tiling {
 
     static_assert(ROW_TILES % 2 == 0, "one `ldmatrix` reads two tiles");
     static_assert(ROW_CHUNKS % 8 == 0, "the swizzle permutes eight chunks");
-    static_assert(THREADS % TOKEN_CHUNKS == 0, "a thread copies the same columns of each row");
+    static_assert(THREADS % ROW_CHUNKS == 0, "a thread copies the same columns of each row");
     static_assert(ROWS % SPLIT == 0, "the blocks of a cluster share out the final sums");
 };
 

@@ -8,6 +8,7 @@ from cuquant._runtime import installation
 from cuquant._runtime.dtypes import BFLOAT16, FLOATS
 from cuquant.bench import selftest
 from tests.emulator import emulated_gpu
+from tests.emulator.gpu import DEVICES
 
 DOCTOR = sys.modules["cuquant._cli.doctor"]
 
@@ -15,8 +16,10 @@ DOCTOR = sys.modules["cuquant._cli.doctor"]
 @pytest.fixture
 def one_check_a_family(monkeypatch):
     """The whole list compiles some 180 kernels."""
-    sample = list({check.family: check for check in selftest.checks() if check.dtype == BFLOAT16}.values())
-    monkeypatch.setattr(selftest, "checks", lambda: sample)
+    sample = list(
+        {check.family: check for check in selftest.checks(DEVICES["sm_90"]) if check.dtype == BFLOAT16}.values()
+    )
+    monkeypatch.setattr(selftest, "checks", lambda info: sample)
     return sample
 
 
@@ -75,7 +78,7 @@ def test_the_selftest_fails_on_a_broken_device(fault, one_check_a_family, capsys
 
 
 def test_the_selftest_covers_every_format_and_dtype_and_runs_on_the_host():
-    checks = selftest.checks()
+    checks = selftest.checks(DEVICES["sm_90"])
     assert len({check.name for check in checks}) == len(checks)
     for family in ("dequantize", "linear"):
         covered = {(check.detail.split()[0], check.dtype) for check in checks if check.family == family}

@@ -64,10 +64,9 @@ def test_a_forced_tiling_with_other_groups(device, tiling, rng, monkeypatch):
 def test_the_chosen_tiling_is_a_listed_one_that_fits(arch):
     info, sizes = DEVICES[arch], (32, 96, 1024, 4096, 5120, 14336, 28672, 152064)
     for tokens, rows, depth in itertools.product((1, 2, 8, 9, 16, 17, 32, 33, 64, 130, 4096), (1, *sizes), sizes):
-        for scales in (ScaleShape(128, 2), ScaleShape(32, 4)):
-            tiling = choose_tiling(info, tokens, rows, depth, scales)
-            assert tiling in tilings_for(info)
-            assert tiling.shared_bytes(tokens, scales) <= info.max_shared_bytes
+        tiling = choose_tiling(info, tokens, rows, depth)
+        assert tiling in tilings_for(info)
+        assert tiling.shared_bytes(tokens, ScaleShape(32, 4)) <= info.max_shared_bytes
 
 
 @pytest.mark.devices("gpu")
