@@ -36,22 +36,11 @@ DEVICE Bytes<16> load_shared_chunk(u32 from) {
 
 // Copies 16 bytes from global to shared memory without passing through registers or L1; if not `present`,
 // it reads nothing and writes zeros. The condition is a predicate because a branch would stop the compiler
-// from mixing the copies with arithmetic.
+// from mixing the copies with arithmetic. It has no cache hint: with one, ptxas 12.4 to 13.0 can emit a copy
+// that reads registers which nothing wrote.
 DEVICE void copy_async_if(bool condition, u32 to, const void* from, bool present) {
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p cp.async.cg.shared.global [%1], [%2], 16, %3; }"
                  ::"r"(u32(condition)), "r"(to), "l"(from), "r"(present ? 16 : 0) : "memory");
-}
-
-// For data that is read once, so that it does not push the rest out of L2.
-DEVICE u64 evict_first_policy() {
-    u64 policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-    return policy;
-}
-
-DEVICE void copy_async_if(bool condition, u32 to, const void* from, bool present, u64 cache_policy) {
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p cp.async.cg.shared.global.L2::cache_hint [%1], [%2], 16, %3, %4; }"
-                 ::"r"(u32(condition)), "r"(to), "l"(from), "r"(present ? 16 : 0), "l"(cache_policy) : "memory");
 }
 
 // Copies `size` bytes, at most 4, through L1, and fills the rest of the word with zeros.

@@ -42,7 +42,6 @@ template <class Tile, class Decoder, class X> struct StageLoader {
     const u8* scales;  // the block's own
     u32 scale_bytes, scale_source[SCALE_COPIES];
     u32 code_target[CODE_COPIES], scale_target[SCALE_COPIES], token_target[TOKEN_PASSES];
-    const u64 read_once = evict_first_policy();
 
     DEVICE StageLoader(const Decoder& decoder, Activations<X> x, const Share<Tile>& share)
         : column(share.begin), end(share.end) {
@@ -83,7 +82,7 @@ template <class Tile, class Decoder, class X> struct StageLoader {
             if (copy * parts / COPIES != part) continue;
             if (copy < CODE_COPIES) {
                 copy_async_if(exists, stage + code_target[copy], code_source[copy] + column / 2,
-                              column + code_column < end, read_once);
+                              column + code_column < end);
             } else if (const int i = copy - CODE_COPIES; i < SCALE_COPIES) {
                 const u32 from = (scale_source[i] + Decoder::group_of(column) * Layout::SCALE_SIZE) & ~3u;
                 const bool is_mine = threadIdx.x + i * Tile::THREADS < Tile::ROWS * Layout::SCALE_WORDS;
