@@ -1,4 +1,4 @@
-"""Compiles every kernel variant for every supported card, and fails on any use of local memory.
+"""Compiles every kernel variant for every supported card, and fails on local memory or a miscompiled copy.
 
 Run it as `python -m cuquant.bench.compile_gate [ARCH ...]`. It needs NVRTC, but no GPU.
 """
@@ -12,7 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 from cuquant._ops.variants import every_kernel
 from cuquant._runtime.backend import DeviceInfo
 from cuquant._runtime.kernels import OPTIONS, Kernel
-from cuquant.bench import toolchain
+from cuquant.bench import sass, toolchain
 
 # One card of each architecture: the ops choose their variants by its size as well.
 CARDS = {
@@ -34,6 +34,10 @@ def fault_of(source: str, arch: int) -> str | None:
         return f"does not compile:\n{error}"
     if binary.spill_bytes or binary.stack_bytes:
         return f"spills {binary.spill_bytes} bytes and has a stack frame of {binary.stack_bytes}"
+    if "cp.async.cg" in source:
+        unwritten = sass.unwritten_uniform_registers(sass.parse(toolchain.disassemble(binary)))
+        if unwritten:
+            return f"is miscompiled: it reads {', '.join(sorted(unwritten))}, which nothing writes"
     return None
 
 
@@ -57,7 +61,7 @@ def main(arguments: Sequence[str]) -> int:
                 if fault is not None:
                     print(f"{name}: {_describe(kernel)} {fault}")
             failures += len(faults) - faults.count(None)
-            print(f"{name}: {faults.count(None)} of {len(kernels)} variants compile with no local memory", flush=True)
+            print(f"{name}: {faults.count(None)} of {len(kernels)} variants pass", flush=True)
     return 1 if failures else 0
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 _LABEL = re.compile(r"^\s*(\.L_\w+):")
 _INSTRUCTION = re.compile(r"^\s*/\*[0-9a-f]+\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]*)\s*(.*?)\s*;")
+_UNIFORM_REGISTER = re.compile(r"\bUR\d+")
 _TARGET = re.compile(r"`\((\.L_\w+)\)")
 
 
@@ -49,3 +50,16 @@ def loop_with(instructions: list[Instruction], opcode: str) -> list[Instruction]
     if not candidates:
         raise LookupError(f"no loop has {opcode}")
     return max(candidates, key=len)
+
+
+def unwritten_uniform_registers(instructions: list[Instruction]) -> set[str]:
+    """Those that an asynchronous copy reads and no other instruction names: the mark of a known ptxas fault."""
+
+    def named_by(copies: bool) -> set[str]:
+        chosen = (item for item in instructions if (item.opcode == "LDGSTS") == copies)
+        return {register for item in chosen for register in _UNIFORM_REGISTER.findall(item.operands)}
+
+    others = named_by(copies=False)
+    # A 64-bit write names only the first of its two registers.
+    seconds = {f"UR{int(register[2:]) + 1}" for register in others if int(register[2:]) % 2 == 0}
+    return named_by(copies=True) - others - seconds

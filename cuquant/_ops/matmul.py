@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cuquant._ops.matmul_tilings import ScaleShape, choose_tiling, prefetch_row_bytes
+from cuquant._ops.matmul_tilings import PREFETCH_ROW_BYTES, ScaleShape, choose_tiling
 from cuquant._runtime.arguments import Argument, Struct, divisor, reads, reads_optional, writes
 from cuquant._runtime.array import VECTOR_BYTES, Array
 from cuquant._runtime.backend import DeviceInfo
@@ -40,9 +40,9 @@ def _has_aligned_rows(x: Array) -> bool:
 def _plan_tensor_core(
     info: DeviceInfo, scales: ScaleShape, operands: tuple[Argument, ...], tokens: int, rows: int, depth: int
 ) -> Launch:
-    tiling = choose_tiling(info, tokens, rows, depth)
+    tiling = choose_tiling(info, tokens, rows, depth, scales.span)
     token_blocks = ceil_div(tokens, tiling.tokens)
-    sizes = (np.uint32(depth), np.uint32(token_blocks), np.uint32(prefetch_row_bytes(info, tiling, rows)))
+    sizes = (np.uint32(depth), np.uint32(token_blocks), np.uint32(PREFETCH_ROW_BYTES))
     return Launch(
         "ops/matmul_tensor_core.cuh",
         f"matmul_tensor_core<Tiling<{', '.join(map(str, tiling))}>>",

@@ -74,6 +74,8 @@ _CANDIDATES = (
     _Candidate(Tiling(2, 2, 4, 1, 4, 3, 2), 3.5, 36.0),
     _Candidate(Tiling(4, 2, 1, 2, 4, 3, 1), 3.0, 32.0),
 )
+# Of each row, before the kernel ahead has finished. More than about 512 delays the loads that follow.
+PREFETCH_ROW_BYTES = 256
 _LARGEST_SCALES = ScaleShape(32, 4)
 
 
@@ -92,7 +94,7 @@ def tilings_for(info: DeviceInfo) -> tuple[Tiling, ...]:
 
 
 @functools.lru_cache(maxsize=4096)
-def choose_tiling(info: DeviceInfo, tokens: int, rows: int, depth: int) -> Tiling:
+def choose_tiling(info: DeviceInfo, tokens: int, rows: int, depth: int, scale_span: int = 128) -> Tiling:
     """The one with which the busiest SM should finish first."""
 
     def estimate(candidate: _Candidate) -> float:
@@ -101,7 +103,8 @@ def choose_tiling(info: DeviceInfo, tokens: int, rows: int, depth: int) -> Tilin
         busiest = ceil_div(tiling.blocks(tokens, rows), info.sm_count) * block_weights
         return candidate.start_up + candidate.per_million * busiest / 1e6
 
-    token_tiles = 1 if tokens <= 8 else 2 if tokens <= 16 else 4
+    # With a scale every 32 columns, the sums of four token tiles do not fit in registers.
+    token_tiles = 1 if tokens <= 8 else 2 if tokens <= 16 or scale_span == 32 else 4
     return min((one for one in _candidates(info) if one.tiling.token_tiles == token_tiles), key=estimate).tiling
 
 
@@ -115,7 +118,3 @@ def sizes_for_each_tiling(info: DeviceInfo) -> list[tuple[int, int, int]]:
     for size in sorted(sizes, key=math.prod):
         found.setdefault(choose_tiling.__wrapped__(info, *size), size)
     return list(found.values())
-
-
-def prefetch_row_bytes(info: DeviceInfo, tiling: Tiling, rows: int) -> int:
-    return 256

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from cuquant._ops.rope_launch import Heads, Rotation, head_strides, plan_qk_norm_rope, position_strides
+from cuquant._ops.rope_tables import wrap_positions
 from cuquant._runtime import checks
 from cuquant._runtime.array import Array
 from cuquant._runtime.call import Call
@@ -61,7 +62,7 @@ def _checked_rotation(x: Array, table: Any, positions: Any, interleaved: Any) ->
         if math.prod(tokens):
             _require_rows(rows, offset, offset + tokens[-1] - 1)
         return Rotation(rows, None, offset, interleaved)
-    places = _broadcast(wrap(positions, "positions").require_dtype("positions", INDICES), tokens)
+    places = _broadcast(wrap_positions(positions).require_dtype("positions", INDICES), tokens)
     if places.device is None and places.size:
         _require_rows(rows, int(places.numpy().min()), int(places.numpy().max()))
     return Rotation(rows, places, 0, interleaved)
@@ -205,5 +206,7 @@ def qk_norm_rope(
         inputs["k"], outs["out[1]"] = (keys, _checked_weight(k_weight, "k_weight", dim)), k_out
     elif k_out is not None:
         raise ValueError("out[1] must be None when k is None")
+    else:
+        _checked_weight(k_weight, "k_weight", dim)
     results = _norm_rope(inputs, outs, _checked_rotation(queries, table, positions, interleaved), eps, dtype)
     return results[0], results[1] if k is not None else None

@@ -106,5 +106,14 @@ def plan_qk_norm_rope(q: Heads, k: Heads | None, rotation: Rotation, eps: float 
         divisor(teams),
         np.int32(q_teams),
     )
+    # The kernel waits on memory, so it gains from more warps. Five blocks leave registers for one unit a head.
+    resident = 5 if team_heads == _LANE_UNITS else 1
     blocks = ceil_div(batches * sequence * teams * lanes, _THREADS)
-    return Launch("ops/rope.cuh", f"qk_norm_rope<{layout}, {boolean(eps is not None)}>", arguments, blocks, _THREADS)
+    return Launch(
+        "ops/rope.cuh",
+        f"qk_norm_rope<{layout}, {boolean(eps is not None)}>",
+        arguments,
+        blocks,
+        _THREADS,
+        resident_blocks=resident,
+    )

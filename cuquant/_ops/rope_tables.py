@@ -21,6 +21,12 @@ _HEADER = "ops/rope_tables.cuh"
 _THREADS = 256
 
 
+def wrap_positions(positions: Any) -> Array:
+    if isinstance(positions, int):
+        raise TypeError(f"positions must be an array, a list or a range, such as range({positions}), got an int")
+    return wrap(np.asarray(positions) if isinstance(positions, list | tuple | range) else positions, "positions")
+
+
 def plan_rope_angles(positions: Array, theta: float, out: Array) -> Launch:
     pairs = out.shape[-1]
     arguments = (reads(positions), writes(out), np.int64(out.size), divisor(pairs), np.float64(theta ** (-1 / pairs)))
@@ -43,7 +49,7 @@ def rope_angles(positions: Any, *, dim: int, theta: float = 10000.0, dtype: Any 
         raise ValueError(f"dim must be even, got {dim}")
     if theta <= 0 or np.float32(theta) == 0:
         raise ValueError(f"theta must be positive in float32, got {theta}")
-    places = wrap(np.asarray(positions) if isinstance(positions, list | tuple | range) else positions, "positions")
+    places = wrap_positions(positions)
     call = Call({"positions": places.require_dtype("positions", POSITION_DTYPES)})
     target = call.target(call.result((*places.shape, dim // 2), FLOAT32, dtype, out))
     if call.device is None:

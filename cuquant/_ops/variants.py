@@ -19,6 +19,7 @@ from cuquant._runtime.dtypes import FLOAT32, FLOATS, INDICES, INT64, UINT8, DTyp
 from cuquant._runtime.kernels import Kernel, Launch
 from cuquant._runtime.libraries import NATIVE
 from cuquant.formats._base import FORMATS, Format, Shape, resolve
+from cuquant.formats._blockwise import NF4
 from cuquant.formats._nvfp4 import RawNVFP4
 
 _RAW_NVFP4 = tuple(RawNVFP4(*options) for options in itertools.product((False, True), repeat=2))
@@ -74,8 +75,8 @@ def _common_launches(info: DeviceInfo, formats: Sequence[Format], dtypes: Sequen
         if format.tensor_core_span((128, 128)):
             for tokens, rows, depth in sizes:
                 yield _matmul(info, format, tokens, (rows, depth), (dtype,) * 4)
-    for dim, dtype, interleaved in itertools.product((64, 128), dtypes, (False, True)):
-        yield _rope(dim, dim, (dtype, dtype, FLOAT32, dtype), interleaved=interleaved)
+    for dim, dtype, interleaved, eps in itertools.product((64, 128), dtypes, (False, True), (1e-6, None)):
+        yield _rope(dim, dim, (dtype, dtype, FLOAT32, dtype), interleaved=interleaved, eps=eps)
     angles = placeholder((2, 2), FLOAT32)
     yield plan_rope_angles(placeholder((2,), INT64), 1e4, angles)
     yield plan_rope_table(angles, placeholder((2, 2, 2), FLOAT32))
@@ -119,7 +120,7 @@ def _distinct(launches: Iterable[Launch]) -> list[Kernel]:
 
 
 def _core_formats() -> list[Format]:
-    return [*(format() for format in FORMATS.values()), *_RAW_NVFP4]
+    return [*(format() for format in FORMATS.values()), NF4(nested=True), *_RAW_NVFP4]
 
 
 def every_kernel(info: DeviceInfo) -> list[Kernel]:
@@ -135,11 +136,12 @@ def _as_list(value: Any) -> list[Any]:
 
 
 def precompile(*, formats: Any = None, dtypes: Any = None) -> None:
-    """Compile kernels for the current device now, so that no first call has to wait for the compiler.
+    """Compile the common kernels for the current device now, rather than on their first calls.
 
-    Covers decoding `formats` (objects or names; by default all, with their default options), the
-    tensor-core matmul of those that have one, and QK-norm-RoPE for heads of 64 and 128, in `dtypes` (by
-    default all three). Any other variant is compiled on first use. All are cached on disk.
+    Covers decoding `formats` (objects or names; by default all, with their default options, and nested
+    NF4), the tensor-core matmul of those that have one, and RoPE with and without the norm for heads of
+    64 and 128. Each is compiled for `dtypes` (by default all three), with all its floats of that one dtype.
+    Any other variant is compiled on first use. All are cached on disk.
     """
     chosen_formats = _core_formats() if formats is None else [resolve(format) for format in _as_list(formats)]
     chosen_dtypes = FLOATS if dtypes is None else [float_dtype(dtype) for dtype in _as_list(dtypes)]

@@ -129,14 +129,21 @@ class Array:
 
     def _outline(self) -> NDArray[Any]:
         """The same addresses as a NumPy array, for its overlap solver. It must never be read."""
-        interface = {
-            "version": 3,
-            "data": (self.pointer, True),
-            "shape": self.shape,
-            "strides": self.strides,
-            "typestr": f"|V{self.dtype.itemsize}",
-        }
-        return np.asarray(SimpleNamespace(__array_interface__=interface))
+        return numpy_view(self.pointer, self.shape, self.strides, self.dtype, None)
+
+
+def numpy_view(
+    pointer: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType, owner: Any
+) -> NDArray[Any]:
+    """A NumPy array over memory that `owner` keeps alive."""
+    interface = {
+        "version": 3,
+        "data": (pointer, False),
+        "shape": shape,
+        "strides": strides,
+        "typestr": f"|V{dtype.itemsize}",
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).view(dtype)
 
 
 def packed_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:

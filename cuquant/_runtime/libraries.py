@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cuquant._runtime import backend
-from cuquant._runtime.array import Array, Library, packed_strides
+from cuquant._runtime.array import Array, Library, numpy_view, packed_strides
 from cuquant._runtime.dtypes import DType, storable
 
 _DLPACK_HOST = (1, 3)  # ordinary and pinned memory
@@ -48,6 +48,15 @@ class NativeLibrary:
         pass
 
 
+def _refuse_transforms(torch: Any, tensor: Any, name: str) -> None:
+    """Torch cannot see our kernels, so a trace would record only the allocation of the result."""
+    proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    if torch.jit.is_tracing() or (proxies is not None and proxies.get_proxy_mode() is not None):
+        raise RuntimeError(f"{name} is being traced, and a trace cannot record cuquant's ops")
+    if torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+        raise RuntimeError(f"{name} has a forward-mode tangent, and this op has no gradient")
+
+
 class TorchLibrary:
     """Pointers and streams are read directly, because the DLPack handshake breaks graph capture."""
 
@@ -76,15 +85,17 @@ class TorchLibrary:
         dtype = _from_torch_dtype(tensor.dtype)
         if dtype is None:
             raise TypeError(f"{name} has dtype {tensor.dtype}, which has no NumPy counterpart: pass its bytes")
+        _refuse_transforms(torch, tensor, name)
+        pointer, shape = tensor.data_ptr(), tuple(tensor.shape)
+        strides = tuple(stride * dtype.itemsize for stride in tensor.stride())
+        if pointer == 0 and 0 not in shape:
+            raise ValueError(f"{name} has no memory: it is a placeholder, such as a fake tensor")
         if tensor.is_cuda:
-            strides = tuple(stride * dtype.itemsize for stride in tensor.stride())
-            array = Array(tensor.data_ptr(), tuple(tensor.shape), strides, dtype, tensor.get_device(), self, tensor)
+            array = Array(pointer, shape, strides, dtype, tensor.get_device(), self, tensor)
         else:
-            # `Tensor.numpy` knows neither bfloat16 nor float8, so those travel as integers.
-            plain = tensor.detach().resolve_conj()
-            if dtype.type.__module__ != "numpy":
-                plain = plain.view({1: torch.uint8, 2: torch.int16}[dtype.itemsize])
-            array = _host_array(plain.numpy().view(dtype), self, tensor)
+            # `Tensor.numpy` knows neither bfloat16 nor float8, and would forbid resizing the tensor ever after.
+            view = numpy_view(pointer, shape, strides, dtype, tensor) if pointer else np.empty(shape, dtype)
+            array = _host_array(view, self, tensor)
         array.needs_gradient = tensor.requires_grad and torch.is_grad_enabled()
         return array
 

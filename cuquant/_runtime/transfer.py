@@ -20,7 +20,7 @@ def _parse(device: Any) -> tuple[bool, int | None]:
     """Whether it is a CUDA device, and its index if one is given."""
     if not isinstance(device, str) and not _is_torch_device(device):
         raise TypeError(f"device must be a string or a torch.device, got {device!r}")
-    match = re.fullmatch(r"cpu|(cuda)(?::([0-9]+))?", str(device))
+    match = re.fullmatch(r"cpu(?::0)?|(cuda)(?::([0-9]+))?", str(device))
     if match is None:
         raise ValueError(f'device must be "cpu", "cuda" or "cuda:N", got {str(device)!r}')
     return match[1] is not None, None if match[2] is None else int(match[2])

@@ -16,14 +16,14 @@ template <class T> DEVICE const T* kept(const T* pointer) {
     return pointer;
 }
 
-template <class T> DEVICE T load_shared(u32 from) {
+template <class T> DEVICE f32 load_shared_float(u32 from) {
     T value;
     if constexpr (is_same<T, f32>) {
         asm volatile("ld.shared.f32 %0, [%1];" : "=f"(value) : "r"(from) : "memory");
     } else {
         asm volatile("ld.shared.u16 %0, [%1];" : "=h"(value.bits) : "r"(from) : "memory");
     }
-    return value;
+    return to_float(value);
 }
 
 DEVICE Bytes<16> load_shared_chunk(u32 from) {

@@ -55,9 +55,10 @@ template <class T, int N> struct Vector {
     Bytes<N * sizeof(T)> bytes;
 
     static DEVICE Vector ones() {
+        constexpr u32 ONES = is_same<T, f32> ? 0x3f800000 : is_same<T, bf16> ? 0x3f803f80 : 0x3c003c00;
         Vector vector;
 #pragma unroll
-        for (u32& word : vector.bytes.word) word = is_same<T, f32> ? 0x3f800000 : is_same<T, bf16> ? 0x3f803f80 : 0x3c003c00;
+        for (u32& word : vector.bytes.word) word = ONES;
         return vector;
     }
 

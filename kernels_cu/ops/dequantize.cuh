@@ -20,7 +20,8 @@ struct InOrder {
         return {index, position.quotient, position.remainder};
     }
     template <int RUN, int RUNS> DEVICE At locate(int run) const {
-        return place(i64(blockIdx.x) * (RUNS * DEQUANTIZE_THREADS * RUN) + (run * DEQUANTIZE_THREADS + threadIdx.x) * RUN);
+        const i64 block_start = i64(blockIdx.x) * (RUNS * DEQUANTIZE_THREADS * RUN);
+        return place(block_start + (run * DEQUANTIZE_THREADS + threadIdx.x) * RUN);
     }
     template <int RUN> DEVICE bool holds(At at) const { return at.index + RUN <= count; }
 };

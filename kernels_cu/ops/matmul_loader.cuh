@@ -26,7 +26,8 @@ template <class Tile, class Decoder, class X> struct StageLoader {
     // Codes come from DRAM, which likes long reads, so a warp takes whole stretches of a row. Activations
     // come from L2, so a thread stays with one token, and its copies share an address and a condition.
     static constexpr int ROWS_AT_ONCE = Tile::THREADS / Tile::ROW_CHUNKS;
-    static constexpr int TOKEN_LANES = Tile::THREADS / Tile::TOKENS >= 32 ? 32 : Tile::THREADS / Tile::TOKENS >= 16 ? 16 : 8;
+    static constexpr int TOKEN_THREADS = Tile::THREADS / Tile::TOKENS;
+    static constexpr int TOKEN_LANES = TOKEN_THREADS >= 32 ? 32 : TOKEN_THREADS >= 16 ? 16 : 8;
     static constexpr int TOKENS_AT_ONCE = Tile::THREADS / TOKEN_LANES;
     static constexpr int TOKEN_PASSES = ceil_div(Tile::TOKENS, TOKENS_AT_ONCE);
     static constexpr int PASS_COPIES = Tile::TOKEN_CHUNKS / TOKEN_LANES;
@@ -89,8 +90,10 @@ template <class Tile, class Decoder, class X> struct StageLoader {
                 copy_word_async_if(exists && is_mine, stage + scale_target[i], scales + from,
                                    min(max(i32(scale_bytes - from), 0), 4));
             } else {
-                const int pass = (i - SCALE_COPIES) / PASS_COPIES, chunk = (i - SCALE_COPIES) % PASS_COPIES * TOKEN_LANES;
-                copy_async_if(exists && pass * TOKENS_AT_ONCE < tokens_from_first, stage + token_target[pass] + chunk * CHUNK,
+                const int pass = (i - SCALE_COPIES) / PASS_COPIES;
+                const int chunk = (i - SCALE_COPIES) % PASS_COPIES * TOKEN_LANES;
+                copy_async_if(exists && pass * TOKENS_AT_ONCE < tokens_from_first,
+                              stage + token_target[pass] + chunk * CHUNK,
                               token_source[pass] + column + chunk * CHUNK_VALUES,
                               chunk * CHUNK_VALUES < i32(end - column - token_column));
             }

@@ -30,13 +30,15 @@ template <class Tile, class Decoder, class X, class Layout = StageLayout<Tile, D
     // Where this lane reads in a stage. The swizzles repeat every 8 rows and every 8 chunks, so its other
     // reads are at fixed distances from these.
     u32 code_read[Tile::WARP_CHUNKS], token_read[Tile::TOKEN_TILES][2], scale_read;
-    u32 scale_skew, first_column, last_column;
+    u32 scale_skew, first_column, end;
     f32 scales[2 * Tile::ROW_TILES];
     f32 span_sums[Tile::ROW_TILES][Tile::TOKEN_TILES][4], sums[Tile::ROW_TILES][Tile::TOKEN_TILES][4] = {};
 
-    DEVICE WarpProduct(const Decoder& decoder, const Share<Tile>& share) : last_column(share.end - 1) {
+    DEVICE WarpProduct(const Decoder& decoder, const Share<Tile>& share) : end(share.end) {
 #pragma unroll
-        for (int i = 0; i < Tile::WARP_CHUNKS; ++i) code_read[i] = kept(Layout::code(first_row + lane, first_chunk + i));
+        for (int i = 0; i < Tile::WARP_CHUNKS; ++i) {
+            code_read[i] = kept(Layout::code(first_row + lane, first_chunk + i));
+        }
 #pragma unroll
         for (int i = 0; i < 2 * Tile::TOKEN_TILES; ++i) {
             // Tokens past the end repeat the last one, and are not stored.
@@ -65,12 +67,15 @@ template <class Tile, class Decoder, class X, class Layout = StageLayout<Tile, D
     DEVICE void open_span(u32 stage, u32 stage_column, int chunk) {
         if (chunk % SPAN_CHUNKS != 0) return;
         const u32 stage_start = Decoder::group_of(stage_column) * Layout::SCALE_SIZE;
-        const u32 column = min(stage_column + first_column + chunk * CHUNK_CODES, last_column);
-        const u32 offset = (scale_skew + stage_start) % 4 + Decoder::group_of(column) * Layout::SCALE_SIZE - stage_start;
+        const u32 column = stage_column + first_column + chunk * CHUNK_CODES;
+        const u32 place_in_word = (scale_skew + stage_start) % 4;
+        const u32 offset = place_in_word + Decoder::group_of(column) * Layout::SCALE_SIZE - stage_start;
 #pragma unroll
         for (int i = 0; i < 2 * Tile::ROW_TILES; ++i) {
             const u32 from = stage + scale_read + offset + 8 * i * Layout::SCALE_PITCH;
-            scales[i] = to_float(load_shared<typename Decoder::Scale>(from));
+            // Past the end lie another row's scales, which might be infinite.
+            const f32 scale = load_shared_float<typename Decoder::Scale>(from);
+            scales[i] = column < end ? scale : 0;
 #pragma unroll
             for (int j = 0; j < 2 * Tile::TOKEN_TILES; ++j) span_sums[i / 2][j / 2][i % 2 * 2 + j % 2] = 0;
         }
@@ -88,7 +93,8 @@ template <class Tile, class Decoder, class X, class Layout = StageLayout<Tile, D
 #pragma unroll
             for (int i = 0; i < 2 * Tile::TOKEN_TILES; ++i) {
                 const int p = i / Tile::TOKEN_TILES * 2, t = i % Tile::TOKEN_TILES;
-                multiply_accumulate<X>(span_sums[r][t], upper[p], lower[p], upper[p + 1], lower[p + 1], x[t][p], x[t][p + 1]);
+                multiply_accumulate<X>(span_sums[r][t], upper[p], lower[p], upper[p + 1], lower[p + 1],
+                                       x[t][p], x[t][p + 1]);
             }
             if ((chunk + 1) % SPAN_CHUNKS != 0) continue;
 #pragma unroll

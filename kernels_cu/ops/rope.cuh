@@ -55,14 +55,16 @@ template <class Layout> struct UnitAngles {
     f32 cos[Layout::VECTOR], sin[Layout::VECTOR];
 
     // A row outside the table gives NaN.
-    template <class Angle, class Position> DEVICE void load(const Rotation<Angle, Position>& rotation, i64 row, int unit) {
+    template <class Angle, class Position>
+    DEVICE void load(const Rotation<Angle, Position>& rotation, i64 row, int unit) {
         const bool inside = u64(row) < u64(rotation.rows);
 #pragma unroll
         for (int i = 0; i < Layout::VECTOR; ++i) cos[i] = sin[i] = not_a_number();
         if (!inside) return;
 #pragma unroll
         for (int side = 0; side < Layout::VECTOR / Layout::ANGLES; ++side) {
-            const Angle* from = rotation.table + row * (Layout::ROTARY / 2) + unit * Layout::ANGLES + side * (Layout::ROTARY / 4);
+            const int pair = unit * Layout::ANGLES + side * (Layout::ROTARY / 4);
+            const Angle* from = rotation.table + row * (Layout::ROTARY / 2) + pair;
             const auto cosines = load_vector<Layout::ANGLES>(from);
             const auto sines = load_vector<Layout::ANGLES>(from + rotation.rows * (Layout::ROTARY / 2));
 #pragma unroll
@@ -128,7 +130,9 @@ DEVICE void qk_norm_rope(Heads<In, Out> q, Heads<In, Out> k, const QWeight* q_we
 #pragma unroll
         for (int i = 0; i < 2 * UNITS; ++i) {
             const int offset = Layout::offset(lane + i / 2 * Layout::LANES, i % 2);
-            if (head < count && offset < DIM) loaded[head][i / 2][i % 2] = load_vector<VECTOR>(in + head * heads.in.head_stride + offset);
+            if (head < count && offset < DIM) {
+                loaded[head][i / 2][i % 2] = load_vector<VECTOR>(in + head * heads.in.head_stride + offset);
+            }
         }
     }
 
@@ -165,13 +169,16 @@ DEVICE void qk_norm_rope(Heads<In, Out> q, Heads<In, Out> k, const QWeight* q_we
 #pragma unroll
             for (int i = 0; i < 2 * VECTOR; ++i) {
                 const f32 value = loaded[head][u][i / VECTOR][i % VECTOR];
-                values[i / VECTOR][i % VECTOR] = exact_mul(NORMALIZE ? exact_mul(value, factor) : value, weights[u][i / VECTOR][i % VECTOR]);
+                const f32 normalized = NORMALIZE ? exact_mul(value, factor) : value;
+                values[i / VECTOR][i % VECTOR] = exact_mul(normalized, weights[u][i / VECTOR][i % VECTOR]);
             }
             if (unit < Layout::ROTATED_UNITS) angles[u].rotate(values);
 #pragma unroll
             for (int side = 0; side < 2; ++side) {
                 const int offset = Layout::offset(unit, side);
-                if (head < count && offset < DIM) store_floats(out + head * heads.out.head_stride + offset, values[side]);
+                if (head < count && offset < DIM) {
+                    store_floats(out + head * heads.out.head_stride + offset, values[side]);
+                }
             }
         }
     }

@@ -242,3 +242,9 @@ def zero_weight(*shape):
 def test_linear_refuses_bad_arguments(device, change, error, message):
     arguments = {"x": np.zeros((2, 32), F32), "w": zero_weight(4, 32)}
     device.assert_refuses(cuquant.linear, arguments | change, (2, 4), error, message)
+
+
+def test_an_infinite_scale_stays_in_its_own_row(device):
+    data, scales = np.full((3, 128), 0x11, np.uint8), np.array([[1, 1], [np.inf, np.inf], [1, 2]], np.float16)
+    result = cuquant.matmul_int4(device.put(np.ones((1, 256), np.float16)), device.put(data), device.put(scales))
+    assert device.get(result).tolist() == [[256, np.inf, 384]]

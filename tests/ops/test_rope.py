@@ -284,3 +284,14 @@ def test_a_bad_second_output_leaves_the_first_untouched(device):
 def test_rope_needs_a_table():
     with pytest.raises(TypeError, match="table"):
         cuquant.rope(np.ones((3, 2, 16), F32), None)
+
+
+def test_positions_may_be_a_list():
+    quarter_turns = np.array([[[1], [0]], [[0], [1]]], np.float32)
+    x = np.array([[[1, 2]], [[1, 2]]], np.float32)
+    assert cuquant.rope(x, quarter_turns, positions=[1, 0]).tolist() == [[[-2, 1]], [[1, 2]]]
+
+
+def test_k_weight_is_checked_without_k():
+    with pytest.raises(ValueError, match=r"k_weight must have shape \(2,\)"):
+        cuquant.qk_norm_rope(np.ones((1, 1, 2), np.float32), None, None, k_weight=np.ones(3, np.float32))

@@ -184,3 +184,26 @@ def test_a_cpu_tensor_beside_a_cuda_tensor_is_refused(torch, tensors, device):
     with pytest.raises(ValueError, match="table is on cpu but x is on cuda:0"):
         cuquant.rope(torch.zeros((1, 1, 2), device=tensors.place), torch.zeros((2, 1, 1)))
     device.assert_launched()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_tracing_and_forward_gradients_are_refused(torch, tensors):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    angles, dual = tensors.put(np.zeros((2, 2), F32)), torch.autograd.forward_ad
+
+    def table(x):
+        return cuquant.rope_table(x)
+
+    with pytest.raises(RuntimeError, match="angles is being traced"):
+        torch.jit.trace(table, angles)
+    with pytest.raises(RuntimeError, match="angles is being traced"):
+        make_fx(table)(angles)
+    with dual.dual_level(), pytest.raises(RuntimeError, match="angles has a forward-mode tangent"):
+        table(dual.make_dual(angles, torch.ones_like(angles)))
+
+
+def test_an_input_can_still_be_resized(torch, tensors):
+    angles = torch.zeros(2, 2, device=tensors.place)
+    cuquant.rope_table(angles)
+    assert angles.resize_(40, 2).shape == (40, 2)

@@ -54,3 +54,10 @@ def test_loops_are_found_by_their_backward_branches():
     assert [item.opcode for item in sass.loop_with(instructions, "HMMA")] == ["HMMA", "BRA", "FADD", "BRA"]
     with pytest.raises(LookupError, match="no loop has MOV"):
         sass.loop_with(instructions, "MOV")
+
+
+def test_a_copy_that_reads_unwritten_registers_is_found():
+    sound = "/*0000*/ ULDC.64 UR4, c[0x0][0x208] ;\n/*0010*/ LDGSTS.E.BYPASS.128 [R65+UR5], desc[UR4][R86.64] ;\n"
+    miscompiled = "/*0020*/ @P0 LDGSTS.E.BYPASS.128 [R65+UR0], desc[UR1][R86.64] ;"
+    assert sass.unwritten_uniform_registers(sass.parse(sound)) == set()
+    assert sass.unwritten_uniform_registers(sass.parse(sound + miscompiled)) == {"UR0", "UR1"}
