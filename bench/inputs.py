@@ -29,9 +29,9 @@ def random_bytes(shape: Shape, dtype: DType, seed: int = 0) -> NDArray[Any]:
 
 
 def weight_layout(format: Format, shape: Shape, dtype: DType) -> dict[str, tuple[Shape, DType]]:
-    """The required arrays. One that may have `dtype` has it, as when a weight of that dtype is quantized."""
+    """The required arrays."""
     return {
-        name: (stored.shape, dtype if dtype in stored.dtypes else stored.dtypes[0])
+        name: (stored.shape, stored.dtype_for(dtype))
         for name, stored in format.stored(shape).items()
         if not stored.optional
     }

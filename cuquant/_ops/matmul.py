@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -108,7 +107,7 @@ def _matmul(name: str, x: Array, weight: Weight, bias: Array | None, dtype: Any,
         raise ValueError(f"{name}'s last axis must be at most {MAX_DEPTH} long, got {depth}")
     call = Call({name: x, **weight.located, "bias": bias})
     target = call.target(call.result((*x.shape[:-1], rows), x.dtype, dtype, out))
-    if math.prod(target.shape):
+    if target.size:
         if call.device is None:
             host_bias = None if bias is None else call.packed(bias).numpy()
             _matmul_on_host(weight.format, weight.on_host(call), x.numpy(), host_bias, target.numpy())

@@ -1,4 +1,4 @@
-"""How the tensor-core matmul divides its work. `kernels_cu/ops/matmul_tensor_core.cuh` explains the terms."""
+"""How the tensor-core matmul divides its work. `kernels_cu/ops/matmul_tiling.cuh` explains the terms."""
 
 from __future__ import annotations
 

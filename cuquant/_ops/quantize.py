@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cuquant._runtime.array import Array
 from cuquant._runtime.call import Call
 from cuquant._runtime.dtypes import FLOATS
 from cuquant._runtime.libraries import TORCH, wrap
@@ -21,14 +20,6 @@ def _require_finite(x: NDArray[Any]) -> None:
         if not finite.all():
             index = tuple(map(int, np.unravel_index(start + int(np.argmin(finite)), x.shape)))
             raise ValueError(f"x must be finite, got {x[index]} at index {index}")
-
-
-def _like(source: Array, values: NDArray[Any]) -> Any:
-    if source.library is not TORCH:
-        return values
-    tensor = TORCH.empty(values.shape, values.dtype, None)
-    np.copyto(tensor.numpy(), values)
-    return tensor.owner
 
 
 def quantize(x: Any, format: Format | str) -> QTensor:
@@ -49,5 +40,6 @@ def quantize(x: Any, format: Format | str) -> QTensor:
     _require_finite(values)
     with np.errstate(all="ignore"):
         arrays = format.encode(values)
-    stored = {name: _like(source, array) for name, array in arrays.items()}
-    return QTensor(format, source.shape, dtype=source.dtype, **stored)
+    if source.library is TORCH:
+        arrays = {name: TORCH.from_numpy(array) for name, array in arrays.items()}
+    return QTensor(format, source.shape, dtype=source.dtype, **arrays)

@@ -30,9 +30,8 @@ def placeholder(shape: Shape, dtype: DType, *, offset: int = 0) -> Array:
 
 
 def placeholder_weight(format: Format, shape: Shape, dtype: DType, *, optional: bool = False) -> dict[str, Array]:
-    """An array that may have `dtype` has it, as when a weight of that dtype is quantized."""
     return {
-        name: placeholder(stored.shape, dtype if dtype in stored.dtypes else stored.dtypes[0])
+        name: placeholder(stored.shape, stored.dtype_for(dtype))
         for name, stored in format.stored(shape).items()
         if optional or not stored.optional
     }

@@ -76,6 +76,12 @@ class TorchLibrary:
         if not array.owner.is_inference():
             sys.modules["torch"].autograd.graph.increment_version(array.owner)
 
+    def from_numpy(self, values: NDArray[Any]) -> Any:
+        """A copy as a CPU tensor. `torch.from_numpy` knows neither bfloat16 nor float8."""
+        tensor = self.empty(values.shape, values.dtype.newbyteorder("="), None)
+        np.copyto(tensor.numpy(), values)
+        return tensor.owner
+
     def wrap(self, tensor: Any, name: str) -> Array:
         torch = sys.modules["torch"]
         if tensor.layout != torch.strided or not (tensor.is_cuda or tensor.is_cpu):

@@ -6,7 +6,6 @@ import re
 import sys
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from cuquant._runtime import backend
@@ -47,9 +46,7 @@ def _to_host(array: Array, dtype: DType) -> Any:
 def _to_torch(array: Array, device: Any, dtype: DType) -> Any:
     if array.library is TORCH:
         return array.owner.to(device).contiguous()
-    tensor = TORCH.empty(array.shape, dtype, None)
-    np.copyto(tensor.numpy(), _to_host(array, dtype))
-    return tensor.owner.to(device)
+    return TORCH.from_numpy(_to_host(array, dtype)).to(device)
 
 
 def upload(values: NDArray[Any], device: int) -> Any:

@@ -38,6 +38,10 @@ class Stored:
         """A scalar may be given as a number, and may stay on the host when the rest is on a device."""
         return self.shape == ()
 
+    def dtype_for(self, weight_dtype: DType) -> DType:
+        """The weight's own dtype if the array may have it, as when such a weight is quantized."""
+        return weight_dtype if weight_dtype in self.dtypes else self.dtypes[0]
+
     def check(self, array: Array, name: str, format: Format, weight_shape: Shape) -> None:
         array.require_dtype(name, self.dtypes)
         size = math.prod(self.shape)

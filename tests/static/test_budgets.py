@@ -8,6 +8,7 @@ import pytest
 
 import cuquant
 from cuquant.bench import sass, toolchain
+from cuquant.bench.inputs import weight_layout
 from cuquant.formats._base import FORMATS
 from tests.emulator import emulated_gpu
 
@@ -18,11 +19,7 @@ VARIANTS = [variant for format in FORMATS.values() for variant in format.variant
 
 
 def blank_weight(gpu, format, dtype):
-    arrays = {
-        name: gpu.zeros(stored.shape, dtype if dtype in stored.dtypes else stored.dtypes[0])
-        for name, stored in format.stored((SIZE, SIZE)).items()
-        if not stored.optional
-    }
+    arrays = {name: gpu.zeros(*layout) for name, layout in weight_layout(format, (SIZE, SIZE), dtype).items()}
     return cuquant.QTensor(format, (SIZE, SIZE), dtype=dtype, **arrays)
 
 
