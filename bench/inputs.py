@@ -42,9 +42,11 @@ def weight_bytes(format: Format, shape: Shape, dtype: DType) -> int:
 
 
 @functools.lru_cache(maxsize=1)  # neighbouring cases share a weight
-def random_weight(format: Format, shape: Shape, dtype: DType) -> dict[str, NDArray[Any]]:
+def random_weight(format: Format, shape: Shape, dtype: DType, seed: int = 0) -> dict[str, NDArray[Any]]:
     """Random codes and scales, because quantizing a layer of real size on the host takes seconds."""
-    return {
-        name: random_bytes(size, kind, seed) if kind.kind in "iu" else uniform(size, kind, 1 / 64, 1 / 8, seed)
-        for seed, (name, (size, kind)) in enumerate(weight_layout(format, shape, dtype).items())
+    arrays = {
+        name: random_bytes(size, kind, own) if kind.kind in "iu" else uniform(size, kind, 1 / 64, 1 / 8, own)
+        for own, (name, (size, kind)) in enumerate(weight_layout(format, shape, dtype).items(), seed)
     }
+    format.tame(arrays)
+    return arrays

@@ -7,6 +7,7 @@ from pathlib import Path as _Path
 
 from cuquant import formats
 from cuquant._ops.dequantize import dequantize, dequantize_blockwise, dequantize_nvfp4
+from cuquant._ops.embedding import embedding
 from cuquant._ops.matmul import linear, matmul_int4
 from cuquant._ops.quantize import quantize
 from cuquant._ops.rope import qk_norm_rope, rope
@@ -21,6 +22,7 @@ __all__ = [
     "dequantize",
     "dequantize_blockwise",
     "dequantize_nvfp4",
+    "embedding",
     "formats",
     "linear",
     "matmul_int4",

@@ -20,6 +20,7 @@ SIGNATURES = {
     "dequantize": "w, *, dtype=None, out=None",
     "dequantize_blockwise": "data, absmax, *, quant_type, blocksize, shape=None, code=None, dtype=None, out=None",
     "dequantize_nvfp4": "data, block_scales, global_scale, *, swizzled=True, high_first=True, dtype=None, out=None",
+    "embedding": "indices, w, *, dtype=None, out=None",
     "linear": "x, w, bias=None, *, dtype=None, out=None",
     "matmul_int4": "a, b, b_scales, *, group_size=128, dtype=None, out=None",
     "precompile": "*, formats=None, dtypes=None",

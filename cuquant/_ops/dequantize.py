@@ -5,70 +5,54 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
+from cuquant._ops.host_decode import decode_on_host
 from cuquant._runtime import checks
-from cuquant._runtime.arguments import Struct, divisor, writes
+from cuquant._runtime.arguments import writes
 from cuquant._runtime.array import VECTOR_BYTES, Array
 from cuquant._runtime.call import Call
-from cuquant._runtime.checks import ceil_div, round_up
-from cuquant._runtime.dtypes import FLOAT32, UINT8, DType, listed
+from cuquant._runtime.dtypes import UINT8, listed
 from cuquant._runtime.kernels import Launch
 from cuquant._runtime.libraries import wrap
-from cuquant.formats._base import Format, HostArrays, as_matrix, slabs
+from cuquant.formats._base import Format
 from cuquant.formats._blockwise import FP4, NF4, Blockwise, Codebook8
 from cuquant.formats._nvfp4 import RawNVFP4
-from cuquant.formats._qtensor import QTensor, Weight, weight_of
+from cuquant.formats._qtensor import Weight, weight_of
+from cuquant.formats._walks import THREADS
 
 _QUANT_TYPES: dict[str, type[Blockwise]] = {"int8": Codebook8, "fp4": FP4, "nf4": NF4}
-_THREADS = 256  # DEQUANTIZE_THREADS in the kernel
-_WARPS = _THREADS // 32
 
 
 def _runs_per_thread(format: Format, arrays: Mapping[str, Array], out: Array, run: int) -> int:
     """Four is fastest, but every block reads the format's tables, and they should stay a small part of that."""
     bytes_per_value = (arrays["data"].nbytes + out.nbytes) / out.size
-    return 4 if format.table_bytes() <= 0.045 * 4 * _THREADS * run * bytes_per_value else 8
+    return 4 if format.table_bytes() <= 0.045 * 4 * THREADS * run * bytes_per_value else 8
 
 
 def plan_dequantize(format: Format, arrays: Mapping[str, Array], out: Array) -> Launch:
-    rows, columns = as_matrix(out.shape)
     run = VECTOR_BYTES // out.dtype.itemsize
     if not format.has_runs(out.shape, run):
         run = 1
-    runs = _runs_per_thread(format, arrays, out, run)
-    if format.has_swizzled_scales():
-        blocks_per_row = ceil_div(columns, 32 * run * runs)
-        blocks = round_up(rows, 128) // _WARPS * blocks_per_row
-        walk = Struct("BySwizzledRows", (np.int64(rows), np.int64(columns), divisor(blocks_per_row)))
-    else:
-        blocks = ceil_div(out.size, _THREADS * run * runs)
-        walk = Struct("InOrder", (np.int64(out.size), divisor(columns)))
-    arguments = (format.decoder(arrays, out.shape), walk, writes(out))
-    return Launch("ops/dequantize.cuh", f"dequantize<{run}, {runs}>", arguments, blocks, _THREADS)
+    walk = format.walk(out.shape, run, _runs_per_thread(format, arrays, out, run))
+    arguments = (format.decoder(arrays, out.shape), walk.struct, writes(out))
+    return Launch("ops/dequantize.cuh", f"dequantize<{run}, {walk.runs}>", arguments, walk.blocks, THREADS)
 
 
-def _dequantize_on_host(format: Format, arrays: HostArrays, out: NDArray[Any]) -> None:
-    flat = out.reshape(-1)
-    with np.errstate(all="ignore"):
-        for start, stop in slabs(out.size, format.granule(out.shape)):
-            flat[start:stop] = format.decode(arrays, out.shape, start, stop)
-
-
-def _dequantize(weight: Weight, default: DType, dtype: Any, out: Any) -> Any:
+def _dequantize(weight: Weight, dtype: Any, out: Any) -> Any:
     call = Call(weight.located)
-    target = call.target(call.result(weight.shape, default, dtype, out))
+    target = call.target(call.result(weight.shape, weight.dtype, dtype, out))
     if call.device is None:
-        _dequantize_on_host(weight.format, weight.on_host(call), target.numpy())
+        decode_on_host(weight.format, weight.on_host(call), target.numpy())
     elif target.size:
         call.launch(plan_dequantize(weight.format, weight.packed(call), target))
     return call.finish()[0]
 
 
-def dequantize(w: QTensor, *, dtype: Any = None, out: Any = None) -> Any:
-    """Decode a weight to its home library's float32 values, rounded once to `dtype` (default `w.dtype`)."""
-    return _dequantize(weight_of(w), w.dtype, dtype, out)
+def dequantize(w: Any, *, dtype: Any = None, out: Any = None) -> Any:
+    """Decode a weight to its home library's float32 values, rounded once to `dtype` (default `w.dtype`).
+
+    A dense array is copied.
+    """
+    return _dequantize(weight_of(w), dtype, out)
 
 
 def dequantize_blockwise(
@@ -93,7 +77,7 @@ def dequantize_blockwise(
     format = _QUANT_TYPES[quant_type](blocksize)
     shape = (wrap(data, "data").size * 8 // format.bits,) if shape is None else checks.shape(shape)
     weight = Weight(format, shape, {"data": data, "scales": absmax, "code": code}, {"scales": "absmax"})
-    return _dequantize(weight, FLOAT32, dtype, out)
+    return _dequantize(weight, dtype, out)
 
 
 def dequantize_nvfp4(
@@ -118,4 +102,4 @@ def dequantize_nvfp4(
         raise ValueError(f"data must have shape (N, K / 2) with K a multiple of 16, got {packed}")
     arrays = {"data": data, "scales": block_scales, "global_scale": global_scale}
     weight = Weight(format, (packed[0], 2 * packed[1]), arrays, {"scales": "block_scales"})
-    return _dequantize(weight, FLOAT32, dtype, out)
+    return _dequantize(weight, dtype, out)

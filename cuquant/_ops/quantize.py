@@ -29,6 +29,8 @@ def quantize(x: Any, format: Format | str) -> QTensor:
     by default, and holds torch tensors if `x` is one. NaN and infinity are errors.
     """
     format = resolve(format)
+    if not format.encodes:
+        raise ValueError(f"{format.name} only decodes: quantize with its home library, or choose another format")
     source = wrap(x, "x").require_dtype("x", FLOATS)
     format.stored(source.shape)
     if source.device is not None:

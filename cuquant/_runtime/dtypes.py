@@ -15,6 +15,8 @@ FLOAT16: DType = np.dtype(np.float16)
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT64: DType = np.dtype(np.float64)
 E4M3: DType = np.dtype(ml_dtypes.float8_e4m3fn)
+E5M2: DType = np.dtype(ml_dtypes.float8_e5m2)
+E8M0: DType = np.dtype(ml_dtypes.float8_e8m0fnu)
 UINT8: DType = np.dtype(np.uint8)
 INT8: DType = np.dtype(np.int8)
 INT32: DType = np.dtype(np.int32)
@@ -29,6 +31,7 @@ CUDA_NAMES: dict[DType, str] = {
     BFLOAT16: "bf16",
     FLOAT64: "f64",
     UINT8: "u8",
+    INT8: "i8",
     INT32: "i32",
     INT64: "i64",
     np.dtype(np.uint32): "u32",

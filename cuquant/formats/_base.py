@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -13,7 +14,9 @@ from numpy.typing import NDArray
 
 from cuquant._runtime.arguments import Struct
 from cuquant._runtime.array import Array
+from cuquant._runtime.checks import round_up
 from cuquant._runtime.dtypes import DType, listed
+from cuquant.formats._walks import Walk, in_order
 
 Shape: TypeAlias = tuple[int, ...]
 HostArrays: TypeAlias = Mapping[str, NDArray[Any]]
@@ -79,13 +82,24 @@ class Format(ABC):
     def stored(self, shape: Shape) -> dict[str, Stored]:
         """The arrays of a weight of this shape, `data` first. Raises ValueError if it cannot have the shape."""
 
-    @abstractmethod
+    @property
+    def encodes(self) -> bool:
+        return type(self).encode is not Format.encode
+
     def encode(self, x: NDArray[Any]) -> dict[str, NDArray[Any]]:
         """Quantize a packed array of finite floats."""
+        raise NotImplementedError
+
+    def tame(self, arrays: HostArrays) -> None:  # noqa: B027
+        """Make a weight of random arrays plausible, in place: any scale held as raw bytes becomes a modest number."""
 
     @abstractmethod
     def decode(self, arrays: HostArrays, shape: Shape, start: int, stop: int) -> Floats:
         """Values `start` to `stop` of the flattened weight, both multiples of `granule`, from packed arrays."""
+
+    def decode_into(self, arrays: HostArrays, shape: Shape, start: int, stop: int, out: Floats) -> None:
+        """`decode`, into a flat packed array. A format overrides this to save the copy."""
+        out[...] = self.decode(arrays, shape, start, stop)
 
     def granule(self, shape: Shape) -> int:
         """A divisor of the row length."""
@@ -103,8 +117,13 @@ class Format(ABC):
         """How much the decoder copies to shared memory in each block."""
         return 0
 
-    def has_swizzled_scales(self) -> bool:
-        return False
+    def walk(self, shape: Shape, run: int, runs: int) -> Walk:
+        """How `dequantize` covers the weight in runs of this length. `runs` a thread is only a suggestion."""
+        return in_order(*as_matrix(shape), run, runs)
+
+    def rotation_size(self) -> int | None:
+        """If set, the decoder gives a weight whose rows are still rotated in runs of this length."""
+        return None
 
     def tensor_core_span(self, shape: Shape) -> int | None:
         """The decoder's SCALE_SPAN, if `kernels_cu/ops/matmul_tensor_core.cuh` can take this weight."""
@@ -126,6 +145,18 @@ def resolve(format: Any) -> Format:
     if format.lower() not in FORMATS:
         raise ValueError(f"format must be {listed(names())}, got {format!r}")
     return FORMATS[format.lower()]()
+
+
+def fitting_shape(format: Format, shape: tuple[int, int]) -> tuple[int, int]:
+    """A shape that the format can have: this one, or one a little larger."""
+    for columns, rows in itertools.product((1, 16, 32, 64, 128, 256, 1024, 4096), (1, 2, 8, 32)):
+        rounded = round_up(shape[0], rows), round_up(shape[1], columns)
+        try:
+            format.stored(rounded)
+        except ValueError:
+            continue
+        return rounded
+    raise ValueError(f"{format} takes no shape near {shape}")
 
 
 def slabs(count: int, granule: int, values: int = SLAB_VALUES) -> list[tuple[int, int]]:

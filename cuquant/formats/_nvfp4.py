@@ -18,6 +18,7 @@ from cuquant.formats._base import Floats, Format, HostArrays, Shape, Stored, as_
 from cuquant.formats._nibbles import look_up_pairs, pair_table
 from cuquant.formats._nvfp4_encoders import BLOCK, ENCODERS, encode
 from cuquant.formats._tables import E2M1_VALUES
+from cuquant.formats._walks import Walk, by_swizzled_rows, in_order
 
 _E4M3_VALUES = np.arange(256, dtype=np.uint8).view(E4M3).astype(np.float32)
 _PAIRS = {high_first: pair_table(E2M1_VALUES.values, high_first=high_first) for high_first in (False, True)}
@@ -88,8 +89,8 @@ class NVFP4Base(Format):
     def has_runs(self, shape: Shape, length: int) -> bool:
         return shape[-1] % length == 0
 
-    def has_swizzled_scales(self) -> bool:
-        return self.layout.swizzled
+    def walk(self, shape: Shape, run: int, runs: int) -> Walk:
+        return (by_swizzled_rows if self.layout.swizzled else in_order)(*as_matrix(shape), run, runs)
 
 
 @dataclass(frozen=True, repr=False)
@@ -102,9 +103,6 @@ class RawNVFP4(NVFP4Base):
     @property
     def layout(self) -> Layout:
         return Layout(self.high_first, self.swizzled)
-
-    def encode(self, x: NDArray[Any]) -> dict[str, NDArray[Any]]:
-        raise TypeError("a layout alone has no rounding rule: quantize with NVFP4(convention)")
 
     def __repr__(self) -> str:
         return f"NVFP4 with {'swizzled' if self.swizzled else 'row-major'} scales"

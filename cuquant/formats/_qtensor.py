@@ -17,6 +17,7 @@ from cuquant._runtime.call import Call, same_device
 from cuquant._runtime.dtypes import FLOAT32, DType, float_dtype, listed
 from cuquant._runtime.libraries import TORCH, wrap
 from cuquant.formats._base import Format, Shape, resolve
+from cuquant.formats._dense import Dense
 
 
 class Weight:
@@ -25,8 +26,10 @@ class Weight:
     `labels` gives the names that the caller knows the arrays by, for error messages.
     """
 
-    def __init__(self, format: Format, shape: Shape, arrays: Mapping[str, Any], labels: Mapping[str, str]) -> None:
-        self.format, self.shape = format, shape
+    def __init__(
+        self, format: Format, shape: Shape, arrays: Mapping[str, Any], labels: Mapping[str, str], dtype: DType = FLOAT32
+    ) -> None:
+        self.format, self.shape, self.dtype = format, shape, dtype
         self.arrays: dict[str, Array] = {}
         self.located: dict[str, Array] = {}  # by label, without the scalars that are passed by value
         stored = format.stored(shape)
@@ -123,7 +126,8 @@ class QTensor:
 
 
 def weight_of(w: Any) -> Weight:
-    """Looks at the arrays afresh on each call, because torch can resize or move a tensor in place."""
+    """A QTensor or a dense array. Looks at the arrays afresh, because torch can resize or move a tensor in place."""
     if not isinstance(w, QTensor):
-        raise TypeError(f"w must be a QTensor, such as cuquant.quantize returns, got {type(w).__name__}")
-    return Weight(w.format, w.shape, w.arrays, {name: f"w's {name}" for name in w.arrays})
+        dense = wrap(w, "w")
+        return Weight(Dense(), dense.shape, {"data": w}, {"data": "w"}, dense.dtype)
+    return Weight(w.format, w.shape, w.arrays, {name: f"w's {name}" for name in w.arrays}, w.dtype)

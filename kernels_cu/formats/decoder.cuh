@@ -5,10 +5,14 @@
 //                            `shared.kind` is the kind's own part
 //   Loaded<N>, load<N>(at)   the stored bytes of N adjacent weights, untouched, so that a kernel can
 //                            have many loads in flight
-//   arrange(loaded, shared)  those bytes as a Run: codes and a scale
+//   arrange(loaded, shared)  those bytes as a Run: codes, and the scaling that makes weights of them
 //
 // N is 1, 4 or 8. A run starts at a multiple of N; the format's Python class says whether runs of more
 // than one weight are possible for a given shape. Arrays are contiguous and 16-byte aligned.
+//
+// A decoder whose scales lie apart from its codes also reads them alone:
+//
+//   LoadedScale, load_scale(at), scaling(loaded_scale, shared)
 #pragma once
 #include "core/vectors.cuh"
 
@@ -19,9 +23,30 @@ struct At {
 
 template <int N, int BITS> using Codes = Bytes<ceil_div(N * BITS, 8)>;
 
-template <int N, int BITS> struct Run {
-    Codes<N, BITS> codes;
+// A scaling turns the number that the `i`th code of a run stands for into the weight.
+struct Scaled {
     f32 scale;
+
+    DEVICE f32 apply(f32 code, int) const { return exact_mul(code, scale); }
+};
+
+// One rounding, so it equals the two steps only where the product is exact.
+struct ScaledAndShifted {
+    f32 scale, offset;
+
+    DEVICE f32 apply(f32 code, int) const { return exact_fma(code, scale, offset); }
+};
+
+// The zero point is a small integer, so the difference is exact.
+struct ScaledFromZero {
+    f32 scale, zero;
+
+    DEVICE f32 apply(f32 code, int) const { return exact_mul(exact_add(code, exact_negate(zero)), scale); }
+};
+
+template <int N, int BITS, class Scaling = Scaled> struct Run {
+    Codes<N, BITS> codes;
+    Scaling scaling;
 };
 
 struct Nothing {};

@@ -11,17 +11,46 @@ template <int SIZE> struct Table {
     }
 };
 
-// value = table[code] * scale. Sixteen entries lie in sixteen banks, so 4-bit lookups never conflict.
-template <int BITS, bool HIGH_FIRST> struct Lookup {
-    using Shared = Table<1 << BITS>;
+// The code stands for table[code]. Sixteen entries lie in sixteen banks, so their lookups never conflict.
+template <int BITS, bool HIGH_FIRST, int ENTRIES = 1 << BITS> struct Lookup {
+    using Shared = Table<ENTRIES>;
 
-    template <int N> static DEVICE void to_floats(const Run<N, BITS>& run, const Shared& table, f32 (&values)[N]) {
+    template <int N, class Scaling>
+    static DEVICE void to_floats(const Run<N, BITS, Scaling>& run, const Shared& table, f32 (&values)[N]) {
 #pragma unroll
         for (int i = 0; i < N; ++i) {
             const int bit = BITS * (BITS == 4 && HIGH_FIRST ? i ^ 1 : i);
-            const u32 code = (run.codes.word[bit / 32] >> bit % 32) & ((1 << BITS) - 1);
-            values[i] = exact_mul(table.entry[code], run.scale);
+            const u32 code = (run.codes.word[bit / 32] >> bit % 32) & (ENTRIES - 1);
+            values[i] = run.scaling.apply(table.entry[code], i);
         }
+    }
+};
+
+// Integer-to-float conversion runs at an eighth of the usual rate, so none is used. Set in the mantissa of
+// 2^23, where its lowest bit weighs 1, a byte reads as 2^23 + byte, and an exact subtraction leaves it.
+DEVICE f32 byte_to_float(u32 word, int byte, int zero = 0) {
+    return exact_add(__uint_as_float(__byte_perm(word, 0x4b000000, 0x7440 + byte)), -f32((1 << 23) + zero));
+}
+
+// An unsigned code in each byte, which stands for code - ZERO.
+template <int ZERO = 0> struct UnsignedBytes {
+    using Shared = Nothing;
+
+    template <int N, class Scaling>
+    static DEVICE void to_floats(const Run<N, 8, Scaling>& run, Shared, f32 (&values)[N]) {
+#pragma unroll
+        for (int i = 0; i < N; ++i) values[i] = run.scaling.apply(byte_to_float(run.codes.word[i / 4], i % 4, ZERO), i);
+    }
+};
+
+// Two's complement: flipping the top bit gives code + 128.
+struct SignedBytes {
+    using Shared = Nothing;
+
+    template <int N, class Scaling> static DEVICE void to_floats(Run<N, 8, Scaling> run, Shared, f32 (&values)[N]) {
+#pragma unroll
+        for (u32& word : run.codes.word) word ^= 0x80808080;
+        UnsignedBytes<128>::to_floats(run, {}, values);
     }
 };
 
@@ -32,11 +61,8 @@ DEVICE u32 mask_and_flip(u32 word, u32 mask, u32 flip) {
     return result;
 }
 
-// value = code * scale, for two's-complement nibbles, the even index low.
-//
-// Integer-to-float conversion runs at an eighth of the usual rate, so none is used. Flipping a nibble's
-// top bit gives code + 8. Set in the mantissa of a power of two, where its lowest bit weighs 1, it reads
-// as that power + code + 8, and an exact subtraction leaves the code.
+// Two's-complement nibbles, the even index low. Flipping a nibble's top bit gives code + 8, which is set
+// in the mantissa of the power of two where its lowest bit weighs 1.
 struct SignedNibbles {
     using Shared = Nothing;
 
@@ -46,7 +72,7 @@ struct SignedNibbles {
             const int bit = 4 * (i % 4), exponent = 23 - bit;
             const u32 word = run.codes.word[0] >> 16 * (i / 4);
             const u32 biased = mask_and_flip(word, 0xf << bit, (127 + exponent) << 23 | 8 << bit);
-            values[i] = exact_mul(exact_add(__uint_as_float(biased), -f32((1 << exponent) + 8)), run.scale);
+            values[i] = run.scaling.apply(exact_add(__uint_as_float(biased), -f32((1 << exponent) + 8)), i);
         }
     }
 

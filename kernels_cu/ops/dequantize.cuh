@@ -4,44 +4,8 @@
 // (16 bytes of output) and a warp 32 adjacent runs. Each thread loads RUNS runs before it decodes one.
 // `out` is contiguous and 16-byte aligned. RUN is 1 where the format's runs would cross a scale or a row.
 #pragma once
-#include "core/divisor.cuh"
 #include "core/early_start.cuh"
-#include "formats/decoder.cuh"
-
-constexpr int DEQUANTIZE_THREADS = 256;
-
-// A block covers one stretch of the flattened weight.
-struct InOrder {
-    i64 count;
-    Divisor columns;
-
-    DEVICE At place(i64 index) const {
-        const Division position = columns.divide(index);
-        return {index, position.quotient, position.remainder};
-    }
-    template <int RUN, int RUNS> DEVICE At locate(int run) const {
-        const i64 block_start = i64(blockIdx.x) * (RUNS * DEQUANTIZE_THREADS * RUN);
-        return place(block_start + (run * DEQUANTIZE_THREADS + threadIdx.x) * RUN);
-    }
-    template <int RUN> DEVICE bool holds(At at) const { return at.index + RUN <= count; }
-};
-
-// A block covers a stretch of the eight rows whose swizzled scales share sectors, a row to a warp.
-// In order, it would use a quarter of each sector that it fetched.
-struct BySwizzledRows {
-    i64 rows, columns;
-    Divisor blocks_per_row;
-
-    template <int RUN, int RUNS> DEVICE At locate(int run) const {
-        const Division block = blocks_per_row.divide(blockIdx.x);
-        const u64 octet = block.quotient;
-        const u32 warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
-        const i64 row = octet / 16 * 128 + octet % 16 * 2 + warp / 2 * 32 + warp % 2;
-        const i64 column = block.remainder * (RUNS * WARP * RUN) + (run * WARP + lane) * RUN;
-        return {row * columns + column, row, column};
-    }
-    template <int RUN> DEVICE bool holds(At at) const { return at.row < rows && at.column < columns; }
-};
+#include "formats/walks.cuh"
 
 template <int RUN, int RUNS, class Decoder, class Walk, class Out>
 DEVICE void dequantize(Decoder decoder, Walk walk, Out* out) {

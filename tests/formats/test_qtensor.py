@@ -12,7 +12,7 @@ from tests.support import reference
 from tests.support.compare import BF16, F16, F32, assert_same
 from tests.support.foreign import DLPackOnly, InterfaceOnly
 from tests.support.layouts import LAYOUTS
-from tests.support.samples import VARIANTS, quantized
+from tests.support.samples import VARIANTS, quantized, quantized_near
 
 ARRAYS = {"data": np.zeros((4, 128), np.uint8), "scales": np.ones((4, 2), F16)}
 on_cuda = pytest.mark.devices("sm_90", "gpu")
@@ -47,13 +47,13 @@ def test_a_number_becomes_a_float32_scalar():
 
 @pytest.mark.parametrize("format", VARIANTS, ids=str)
 def test_pickles(rng, format):
-    w = quantized(rng, format, (5, 48), BF16)
+    w = quantized_near(rng, format, (5, 48), BF16)
     assert_same_weight(pickle.loads(pickle.dumps(w)), w)
 
 
 @pytest.mark.parametrize("format", VARIANTS, ids=str)
 def test_every_array_is_checked(rng, format):
-    w = quantized(rng, format, (32, 256))
+    w = quantized_near(rng, format, (32, 256))
     for name, array in w.arrays.items():
         flat = array.ravel()
         for wrong, error in [
@@ -87,7 +87,7 @@ def test_bad_arguments(change, error, message):
 @pytest.mark.parametrize("format", VARIANTS, ids=str)
 def test_moves_to_a_device_and_back(device, rng, format):
     for shape in [(5, 48), (0, 16)]:
-        w = quantized(rng, format, shape)
+        w = quantized_near(rng, format, shape)
         moved = w.to("cuda")
         assert (moved.device, moved.nbytes) == ("cuda:0", w.nbytes)
         assert all(moved.to("cuda:0").arrays[name] is array for name, array in moved.arrays.items())

@@ -5,11 +5,12 @@ import pytest
 
 import cuquant
 from cuquant import QTensor, formats
+from cuquant.formats._base import fitting_shape
 from tests.support import reference, vectors
 from tests.support.compare import BF16, F16, F32, FLOATS, assert_same, rounded
 from tests.support.devices import ONE_OF_EACH
 from tests.support.layouts import AWKWARD
-from tests.support.samples import VARIANTS, int4_weight, normal, quantized, random_bytes
+from tests.support.samples import VARIANTS, int4_weight, normal, quantized, quantized_near, random_bytes
 
 
 def check(device, w, dtype, layout="packed"):
@@ -37,7 +38,7 @@ def test_the_reference_equals_the_peers(name):
 
 @pytest.mark.parametrize(("index", "format"), list(enumerate(VARIANTS)), ids=list(map(str, VARIANTS)))
 def test_every_variant_decodes_to_its_own_dtype_in_one_launch(device, rng, index, format):
-    w = quantized(rng, format, (131, 160), FLOATS[index % 3])
+    w = quantized_near(rng, format, (131, 160), FLOATS[index % 3])
     result = cuquant.dequantize(device.move(w))
     assert_same(device.get(result), rounded(reference.decode(w), FLOATS[index % 3]), "values")
     device.assert_launched("dequantize")
@@ -46,11 +47,13 @@ def test_every_variant_decodes_to_its_own_dtype_in_one_launch(device, rng, index
 @pytest.mark.devices(*ONE_OF_EACH)
 @pytest.mark.parametrize("format", VARIANTS, ids=str)
 def test_every_variant_in_every_shape_that_it_takes(device, rng, format):
-    for shape in [(1, 16), (7, 37), (2, 3, 48), (33,), (1,), (), (0, 32), (3, 0), (2, 0, 16)]:
+    rows, columns = fitting_shape(format, (1, 1))
+    ragged = [(1, 16), (7, 37), (2, 3, 48), (33,), (1,), (), (0, 32), (3, 0), (2, 0, 16)]
+    for shape in dict.fromkeys([*ragged, (rows, columns), (2, rows, columns), (columns,), (0, columns)]):
         try:
             format.stored(shape)
         except ValueError:
-            assert format.name in ("nvfp4", "int4")
+            assert format.name not in ("nf4", "fp4", "codebook8")
             continue
         device.launches.clear()
         check(device, quantized(rng, format, shape), F32)
@@ -60,14 +63,14 @@ def test_every_variant_in_every_shape_that_it_takes(device, rng, format):
 @pytest.mark.devices(*ONE_OF_EACH)
 @pytest.mark.parametrize("format", VARIANTS, ids=str)
 def test_every_variant_from_views(device, rng, format):
-    w = quantized(rng, format, (9, 160))
+    w = quantized_near(rng, format, (9, 160))
     for layout in AWKWARD:
         check(device, w, F32, layout)
 
 
 @pytest.mark.parametrize("format", VARIANTS, ids=str)
 def test_every_variant_across_the_hosts_slabs(rng, format):
-    w = quantized(rng, format, (301, 1040))
+    w = quantized_near(rng, format, (301, 1040))
     assert_same(cuquant.dequantize(w), reference.decode(w), "values")
 
 
@@ -115,6 +118,14 @@ def test_int4_codes_may_be_signed_bytes(device):
     assert_same(device.get(result), np.array([[1, 2, -1, -8, 7, 0, 0, -1]], F32) / 2)
 
 
-def test_a_dense_array_is_refused():
-    with pytest.raises(TypeError, match=r"w must be a QTensor.*ndarray"):
-        cuquant.dequantize(np.zeros((4, 4), F32))
+@pytest.mark.devices(*ONE_OF_EACH)
+@pytest.mark.parametrize(("source", "target"), [(F32, BF16), (F16, F32), (BF16, BF16)], ids=str)
+def test_a_dense_array_is_copied(device, rng, source, target):
+    dense = normal(rng, (5, 37), source)
+    result = cuquant.dequantize(device.put(dense), dtype=None if source == target else target)
+    assert_same(device.get(result), rounded(dense, target))
+
+
+def test_an_array_of_integers_is_no_weight():
+    with pytest.raises(TypeError, match=r"w must be float32.*uint8"):
+        cuquant.dequantize(np.zeros((4, 4), np.uint8))

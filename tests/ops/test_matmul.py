@@ -9,7 +9,7 @@ from tests.support import reference, vectors
 from tests.support.compare import BF16, F16, F32, FLOATS, HALVES, assert_rounds_from, assert_same
 from tests.support.devices import ONE_OF_EACH
 from tests.support.layouts import AWKWARD
-from tests.support.samples import VARIANTS, int4_weight, normal, quantized, small_integers
+from tests.support.samples import VARIANTS, int4_weight, normal, quantized, quantized_near, small_integers
 
 
 def check(device, x, w, bias=None, *, dtype=None, layout="packed"):
@@ -181,7 +181,8 @@ def test_results_repeat_bit_for_bit(device, rng):
 @pytest.mark.parametrize(("index", "format"), list(enumerate(VARIANTS)), ids=list(map(str, VARIANTS)))
 def test_every_variant_in_one_launch(device, rng, index, format):
     dtype, tokens = FLOATS[index % 3], (1, 9)[index % 2]
-    check(device, normal(rng, (tokens, 272), dtype), quantized(rng, format, (131, 272), dtype), normal(rng, 131, dtype))
+    w = quantized_near(rng, format, (131, 272), dtype)
+    check(device, normal(rng, (tokens, w.shape[1]), dtype), w, normal(rng, w.shape[0], dtype))
     device.assert_launched("matmul_portable")
 
 
@@ -192,7 +193,8 @@ def test_blocks_that_run_across_odd_rows(device, rng, format):
 
 @pytest.mark.parametrize("format", VARIANTS, ids=str)
 def test_every_variant_across_the_hosts_slabs(rng, format):
-    x, w, bias = normal(rng, (2, 1040)), quantized(rng, format, (1100, 1040)), normal(rng, 1100)
+    w = quantized_near(rng, format, (1100, 1040))
+    x, bias = normal(rng, (2, w.shape[1])), normal(rng, w.shape[0])
     assert_rounds_from(cuquant.linear(x, w, bias), *reference.linear(x, reference.decode(w), bias), F32)
 
 

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 
 F32, F16, BF16 = np.dtype(np.float32), np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)
-E4M3 = np.dtype(ml_dtypes.float8_e4m3fn)
+E4M3, E5M2 = np.dtype(ml_dtypes.float8_e4m3fn), np.dtype(ml_dtypes.float8_e5m2)
 FLOATS = (F32, F16, BF16)
 HALVES = (F16, BF16)
 ROUNDOFF = 2.0**-24  # the largest relative error of one float32 operation

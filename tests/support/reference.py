@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from tests.support import vectors
+from tests.support import reference_bytes, reference_gguf, reference_packed, vectors
 from tests.support.compare import F32, ROUNDOFF
 
 _BNB, _MINIFLOATS = vectors.read("bnb_tables"), vectors.read("minifloats")
@@ -74,6 +74,9 @@ DECODERS = {
     "codebook8": lambda w: _decode_blockwise(w, TABLES["int8"]),
     "nvfp4": _decode_nvfp4,
     "int4": lambda w: int4(w.arrays["data"], w.arrays["scales"], w.format.group_size, w.shape[-1]),
+    **reference_bytes.DECODERS,
+    **reference_gguf.DECODERS,
+    **reference_packed.DECODERS,
 }
 
 

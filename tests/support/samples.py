@@ -5,10 +5,12 @@ import math
 import numpy as np
 
 import cuquant
-from cuquant.formats._base import FORMATS
+from cuquant.bench.inputs import random_weight
+from cuquant.formats._base import FORMATS, fitting_shape, resolve
 from tests.support.compare import F32
 
 VARIANTS = [variant for format in FORMATS.values() for variant in format.variants()]
+ENCODING = [variant for variant in VARIANTS if variant.encodes]
 
 
 def normal(rng, shape, dtype=F32, scale=1.0):
@@ -20,10 +22,19 @@ def random_bytes(rng, *shape):
 
 
 def quantized(rng, format, shape, dtype=F32):
-    """Magnitudes vary every 16 values, so that a neighbour's scale is a wrong one."""
+    """Magnitudes vary every 16 values, so that a neighbour's scale is a wrong one. Or else random codes."""
+    format = resolve(format)
+    if not format.encodes:
+        arrays = random_weight.__wrapped__(format, shape, np.dtype(dtype), int(rng.integers(2**31)))
+        return cuquant.QTensor(format, shape, dtype=dtype, **arrays)
     count = math.prod(shape)
     magnitudes = np.repeat(rng.uniform(0.1, 2, count // 16 + 1), 16)[:count].reshape(shape)
     return cuquant.quantize(normal(rng, shape, dtype, magnitudes), format)
+
+
+def quantized_near(rng, format, shape, dtype=F32):
+    """Of the least shape from this one up that the format can have."""
+    return quantized(rng, format, fitting_shape(format, shape), dtype)
 
 
 def int4_weight(rng, rows, depth, group_size=128, dtype=F32, *, scale=0.05, exact=False):

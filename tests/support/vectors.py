@@ -8,11 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from cuquant import QTensor, formats
-from tests.support.compare import BF16, E4M3, F16, F32, rounded
+from tests.support.compare import BF16, E4M3, E5M2, F16, F32, rounded
 
 FOLDER = Path(__file__).parents[1] / "vectors"
 _CASES = {case["file"].split(".")[0]: case for case in json.loads((FOLDER / "manifest.json").read_text())["cases"]}
-_DTYPES = {"F32": F32, "F16": F16, "BF16": BF16, "F8_E4M3": E4M3, "U8": "u1", "I32": "i4", "I64": "i8"}
+_DTYPES = {"F32": F32, "F16": F16, "BF16": BF16, "F8_E4M3": E4M3, "F8_E5M2": E5M2}
+_DTYPES |= {"U8": "u1", "I8": "i1", "I32": "i4", "I64": "i8"}
 _SUFFIXES = {F32: "f32", F16: "f16", BF16: "bf16"}
 
 

@@ -1,0 +1,45 @@
+// out[i, k] = the decoded weight [indices[i], k], rounded once to out's type, for any decoder.
+//
+// Threads take runs of the output in order, as in dequantize.cuh. RUN divides the row length. A row whose
+// index is out of range becomes NaN, and nothing is read for it.
+#pragma once
+#include "core/early_start.cuh"
+#include "formats/walks.cuh"
+
+template <class Index> struct ChosenRows {
+    const Index* indices;
+    i64 rows, columns;
+
+    // The place in the weight of this place in the output. Its row is negative if there is none.
+    DEVICE At source(At target) const {
+        const i64 row = indices[target.row];
+        return {row * columns + target.column, row < rows ? row : -1, target.column};
+    }
+};
+
+template <int RUN, int RUNS, class Decoder, class Index, class Out>
+DEVICE void embedding(Decoder decoder, ChosenRows<Index> chosen, InOrder walk, Out* out) {
+    __shared__ typename Decoder::Shared shared;
+    await_earlier_kernels();
+
+    At at[RUNS];
+    bool found[RUNS];
+    typename Decoder::template Loaded<RUN> loaded[RUNS];
+#pragma unroll
+    for (int run = 0; run < RUNS; ++run) {
+        at[run] = walk.locate<RUN, RUNS>(run);
+        const At source = walk.holds<RUN>(at[run]) ? chosen.source(at[run]) : At{0, -1, 0};
+        found[run] = source.row >= 0;
+        if (found[run]) loaded[run] = decoder.template load<RUN>(source);
+    }
+    decoder.prepare(shared);
+    __syncthreads();
+#pragma unroll
+    for (int run = 0; run < RUNS; ++run) {
+        f32 values[RUN];
+#pragma unroll
+        for (f32& value : values) value = not_a_number();
+        if (found[run]) decode(decoder, loaded[run], shared, values);
+        if (walk.holds<RUN>(at[run])) store_floats(out + at[run].index, values);
+    }
+}
