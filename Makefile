@@ -2,19 +2,28 @@ VENV := .venv
 BIN := $(VENV)/bin
 GPU_EXTRA := $(if $(shell command -v nvidia-smi),[cu12])
 TYPED := build/typed
+PEERS_VENV := .venv-peers
+PEERS_PIP := $(PEERS_VENV)/bin/python -m pip install -q --disable-pip-version-check
+# Without micromamba, the tests look for llama.cpp on the PATH, and fail if it is not there.
+LLAMA_CPP := $(if $(shell command -v micromamba),$(PEERS_VENV)/llama.cpp/bin/llama-completion)
 
 # For gpu-check: see docs/cli.md.
 OUT ?= gpu-check-output
 CHECK_PYTHON = $(or $(PYTHON),$(shell $(BIN)/python -c "import numpy" 2>/dev/null && echo $(BIN)/python),python3)
 switch = $(if $(filter-out 0,$(1)),$(2))
 
-.PHONY: bench test lint kernels gpu-check
+.PHONY: bench test test-peers lint kernels gpu-check
 
 bench: $(VENV)/base.stamp
 	$(BIN)/python -m cuquant bench $(ARGS)
 
 test: $(VENV)/dev.stamp
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 $(ARGS)
+
+# tests/peers is collected only when it is named.
+test-peers: $(PEERS_VENV)/peers.stamp $(LLAMA_CPP)
+	PATH="$(CURDIR)/$(PEERS_VENV)/llama.cpp/bin:$$PATH" \
+		$(PEERS_VENV)/bin/python -m pytest -q tests/peers tests/runtime/test_torch.py $(ARGS)
 
 # mypy must see bench/ where it is installed, inside the package, so it checks a tree of links.
 lint: $(VENV)/dev.stamp
@@ -41,3 +50,16 @@ $(VENV)/base.stamp: pyproject.toml | $(BIN)/pip
 $(VENV)/dev.stamp: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install -q --disable-pip-version-check -e ".[dev]"
 	@touch $@ $(VENV)/base.stamp
+
+$(PEERS_VENV)/bin/pip:
+	$(or $(PYTHON),python3) -m venv $(PEERS_VENV)
+
+# Torch goes first, or a peer would choose a newer and larger build. DISABLE_CUDA stops hqq from compiling kernels.
+$(PEERS_VENV)/peers.stamp: pyproject.toml $(wildcard tests/peers/requirements*.txt) | $(PEERS_VENV)/bin/pip
+	$(PEERS_PIP) torch==2.13.0
+	$(PEERS_PIP) -e . -r tests/peers/requirements.txt
+	DISABLE_CUDA=1 $(PEERS_PIP) --no-deps --no-build-isolation -r tests/peers/requirements-bare.txt
+	@touch $@
+
+$(PEERS_VENV)/llama.cpp/bin/llama-completion: | $(PEERS_VENV)/bin/pip
+	micromamba create -q -y -p "$(CURDIR)/$(PEERS_VENV)/llama.cpp" --override-channels -c conda-forge "llama.cpp=9222=cpu*"
