@@ -1,4 +1,4 @@
-"""Decoding on the host, a slab at a time."""
+"""Decoding on the host: slabs that fit the cache, on a few threads."""
 
 from __future__ import annotations
 
@@ -7,11 +7,70 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cuquant.formats._base import Format, HostArrays, slabs
+from cuquant._runtime.dtypes import BFLOAT16, FLOAT32
+from cuquant._runtime.threads import for_each
+from cuquant.formats._base import Floats, Format, HostArrays, as_matrix, slabs
+
+_SLAB_VALUES = 1 << 18  # smaller slabs fit the cache better, but their threads wait for the GIL
+_FEW_VALUES = 1 << 12  # below this, one slow pass beats ten fast ones
+
+
+def _round_to_bfloat16(values: Floats, out: NDArray[np.uint16]) -> bool:
+    """Add just under half a step, and one more if the last bit kept is odd."""
+    if np.isnan(values.max()):
+        return False
+    bits = values.view(np.uint32)
+    sums = bits >> 16
+    sums &= 1
+    sums += bits
+    sums += 0x7FFF
+    sums >>= 16
+    out[...] = sums
+    return True
+
+
+def _round_to_float16(values: Floats, out: NDArray[np.uint16]) -> bool:
+    """Let the adder round: add a number whose last bit is worth one float16 step at the value's exponent.
+
+    That number's low bits hold the exponent's field, so the sum's low bits are the result without its sign.
+    """
+    sums = np.abs(values)
+    if not sums.max() < 2**16:
+        return False
+    addends = sums.clip(np.float32(2**-14), np.float32(np.inf)).view(np.uint32)
+    addends >>= 23
+    addends *= 1 << 23 | 1 << 10
+    addends += (13 << 23) - (113 << 10)
+    sums += addends.view(np.float32)
+    signs = np.right_shift(values.view(np.uint32), 16, out=addends)
+    signs &= 0x8000
+    signs |= sums.view(np.uint32)
+    out[...] = signs
+    return True
+
+
+def round_into(values: Floats, out: NDArray[Any]) -> None:
+    """`out[...] = values` for a 16-bit `out`, with the same bits. NumPy's own casts are not vectorised."""
+    rounded = _round_to_bfloat16 if out.dtype == BFLOAT16 else _round_to_float16
+    if values.size < _FEW_VALUES or not rounded(values, out.view(np.uint16)):
+        out[...] = values
 
 
 def decode_on_host(format: Format, arrays: HostArrays, out: NDArray[Any]) -> None:
-    flat = out.reshape(-1)
+    flat, shape = out.reshape(-1), out.shape
+
+    def decode(slab: tuple[int, int]) -> None:
+        start, stop = slab
+        if out.dtype == FLOAT32:
+            format.decode_into(arrays, shape, start, stop, flat[start:stop])
+        else:
+            round_into(format.decode(arrays, shape, start, stop), flat[start:stop])
+
+    columns = as_matrix(shape)[1]
+    granule = columns if columns <= _SLAB_VALUES else format.granule(shape)
     with np.errstate(all="ignore"):
-        for start, stop in slabs(out.size, format.granule(out.shape)):
-            flat[start:stop] = format.decode(arrays, out.shape, start, stop)
+        if granule <= _SLAB_VALUES:
+            for_each(decode, slabs(out.size, granule, _SLAB_VALUES))
+        else:  # each thread would hold a long row's temporaries
+            for slab in slabs(out.size, granule):
+                decode(slab)

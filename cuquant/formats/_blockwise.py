@@ -15,8 +15,9 @@ from cuquant._runtime.arguments import Constants, Struct, reads, scalar
 from cuquant._runtime.array import Array
 from cuquant._runtime.checks import ceil_div
 from cuquant._runtime.dtypes import FLOAT32, UINT8
-from cuquant.formats._base import Floats, Format, HostArrays, Shape, Stored, slabs
-from cuquant.formats._nibbles import look_up_pairs, pack_nibbles, pair_table
+from cuquant.formats._base import Floats, HostArrays, Shape, Stored, slabs
+from cuquant.formats._nibbles import look_up_columns, pack_nibbles, pair_table
+from cuquant.formats._rectangles import DecodedInPlace, scale_groups
 from cuquant.formats._tables import DYNAMIC_VALUES, FP4_VALUES, NF4_VALUES
 
 _BLOCKSIZES = tuple(2**power for power in range(5, 13))
@@ -50,7 +51,7 @@ def _table(arrays: HostArrays, name: str, default: Constants) -> Floats:
 
 
 @dataclass(frozen=True)
-class Blockwise(Format):
+class Blockwise(DecodedInPlace):
     blocksize: int = 64
     nested: bool = False
 
@@ -91,23 +92,14 @@ class Blockwise(Format):
         codes, nested_scales = _encode_blocks(scales - offset, DYNAMIC_VALUES.values, _NESTED_BLOCKSIZE)
         return {"data": data, "scales": codes, "nested_scales": nested_scales, "nested_offset": offset}
 
-    def granule(self, shape: Shape) -> int:
-        return 1
-
-    def decode(self, arrays: HostArrays, shape: Shape, start: int, stop: int) -> Floats:
-        first, last = start // self.blocksize, ceil_div(stop, self.blocksize)
-        block_bytes = self.blocksize * self.bits // 8
-        data = arrays["data"].reshape(-1)[first * block_bytes : last * block_bytes]
-        if data.size % block_bytes:
-            data = np.pad(data, (0, -data.size % block_bytes))
-        table = _table(arrays, "code", self.table)
+    def decode_into(self, arrays: HostArrays, shape: Shape, start: int, stop: int, out: Floats) -> None:
+        data, table = arrays["data"].reshape(-1), _table(arrays, "code", self.table)
         if self.bits == 4:
-            values = look_up_pairs(pair_table(table, high_first=True), data)
+            look_up_columns(pair_table(table, high_first=True), data, slice(start, stop), out)
         else:
-            values = table.take(data, mode="wrap")
-        blocks = values.reshape(-1, self.blocksize)
-        blocks *= self._scales(arrays, first, last)[:, None]
-        return values[start - first * self.blocksize : stop - first * self.blocksize]
+            table.take(data[start:stop], mode="clip", out=out)
+        scales = self._scales(arrays, start // self.blocksize, ceil_div(stop, self.blocksize))
+        scale_groups(out[None], scales[None], self.blocksize, start)
 
     def _scales(self, arrays: HostArrays, first: int, last: int) -> Floats:
         scales = arrays["scales"].reshape(-1)[first:last]

@@ -16,14 +16,15 @@ from cuquant._runtime.arguments import Struct, reads, reads_bytes
 from cuquant._runtime.array import Array
 from cuquant._runtime.checks import ceil_div
 from cuquant._runtime.dtypes import CUDA_NAMES, FLOATS, INT8, UINT8
-from cuquant.formats._base import Floats, Format, HostArrays, Shape, Stored, as_matrix, row_slabs
-from cuquant.formats._nibbles import look_up_pairs, pack_nibbles, pair_table
+from cuquant.formats._base import Floats, HostArrays, Shape, Stored, as_matrix, row_slabs
+from cuquant.formats._nibbles import look_up_columns, pack_nibbles, pair_table
+from cuquant.formats._rectangles import DecodedByRectangles, scale_groups
 
 _PAIRS = pair_table(np.r_[0:8, -8:0].astype(np.float32), high_first=False)
 
 
 @dataclass(frozen=True)
-class Int4(Format):
+class Int4(DecodedByRectangles):
     """Two's-complement nibbles, the even column low. `group_size=None` gives each row one scale.
 
     The last group of a row may be short. `quantize` follows compressed-tensors' symmetric rule.
@@ -78,12 +79,12 @@ class Int4(Format):
         stored = self.stored(x.shape)
         return {"data": data.reshape(stored["data"].shape), "scales": scales.reshape(stored["scales"].shape)}
 
-    def decode(self, arrays: HostArrays, shape: Shape, start: int, stop: int) -> Floats:
-        rows, columns = as_matrix(shape)
-        slab = slice(start // columns, stop // columns)
-        values = look_up_pairs(_PAIRS, arrays["data"].reshape(rows, -1)[slab])[:, :columns]
-        values *= self._per_column(arrays["scales"].reshape(rows, -1)[slab], columns)
-        return values.reshape(-1)
+    def decode_rectangle(self, arrays: HostArrays, shape: Shape, rows: slice, columns: slice, out: Floats) -> None:
+        count, length = as_matrix(shape)
+        size = self.group_size or length
+        scales = arrays["scales"].reshape(count, -1)[rows, columns.start // size : ceil_div(columns.stop, size)]
+        look_up_columns(_PAIRS, arrays["data"].reshape(count, -1)[rows], columns, out)
+        scale_groups(out, scales.astype(np.float32), size, columns.start)
 
     def decoder(self, arrays: Mapping[str, Array], shape: Shape) -> Struct:
         data, scales, columns = arrays["data"], arrays["scales"], shape[-1]

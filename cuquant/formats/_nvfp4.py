@@ -14,9 +14,10 @@ from cuquant._runtime.arguments import Struct, boolean, reads_bytes, scalar
 from cuquant._runtime.array import Array
 from cuquant._runtime.checks import ceil_div, round_up
 from cuquant._runtime.dtypes import E4M3, FLOAT32, UINT8, listed
-from cuquant.formats._base import Floats, Format, HostArrays, Shape, Stored, as_matrix
-from cuquant.formats._nibbles import look_up_pairs, pair_table
+from cuquant.formats._base import Floats, HostArrays, Shape, Stored, as_matrix
+from cuquant.formats._nibbles import look_up_columns, pair_table
 from cuquant.formats._nvfp4_encoders import BLOCK, ENCODERS, encode
+from cuquant.formats._rectangles import DecodedByRectangles, scale_groups
 from cuquant.formats._tables import E2M1_VALUES
 from cuquant.formats._walks import Walk, by_swizzled_rows, in_order
 
@@ -39,15 +40,15 @@ _LAYOUTS = {
 }
 
 
-def _swizzled_index(rows: slice, blocks: int) -> NDArray[np.intp]:
+def _swizzled_index(rows: slice, blocks: int, touched: slice | None = None) -> NDArray[np.intp]:
     """Where each scale of these rows lies: in tiles of 128 rows by 4 scales, the rows interleaved 32 apart."""
-    row, block = np.ogrid[rows, 0:blocks]
+    row, block = np.ogrid[rows, touched or slice(0, blocks)]
     within_row = block // 4 * 512 + block % 4
     index: NDArray[np.intp] = row // 128 * 128 * round_up(blocks, 4) + row % 32 * 16 + row // 32 % 4 * 4 + within_row
     return index
 
 
-class NVFP4Base(Format):
+class NVFP4Base(DecodedByRectangles):
     """Decoding, which depends only on the layout."""
 
     @property
@@ -67,17 +68,18 @@ class NVFP4Base(Format):
         scales = (round_up(shape[0], 128) * round_up(blocks, 4),) if layout.swizzled else (*leading, blocks)
         return {"data": data, "scales": Stored((E4M3, UINT8), scales), "global_scale": Stored((FLOAT32,), ())}
 
-    def decode(self, arrays: HostArrays, shape: Shape, start: int, stop: int) -> Floats:
-        layout, columns = self.layout, shape[-1]
-        rows, blocks = slice(start // columns, stop // columns), ceil_div(columns, BLOCK)
+    def decode_rectangle(self, arrays: HostArrays, shape: Shape, rows: slice, columns: slice, out: Floats) -> None:
+        layout, blocks = self.layout, ceil_div(shape[-1], BLOCK)
+        touched = slice(columns.start // BLOCK, ceil_div(columns.stop, BLOCK))
         stored = arrays["scales"].reshape(-1).view(np.uint8)
-        scale_bytes = stored[_swizzled_index(rows, blocks)] if layout.swizzled else stored.reshape(-1, blocks)[rows]
+        if layout.swizzled:
+            scale_bytes = stored.take(_swizzled_index(rows, blocks, touched))
+        else:
+            scale_bytes = stored.reshape(-1, blocks)[rows, touched]
         apply_global = np.divide if layout.divides else np.multiply
-        scales = apply_global(_E4M3_VALUES, arrays["global_scale"].reshape(()))[scale_bytes]
-        data = arrays["data"].reshape(-1, blocks, BLOCK // 2)[rows]
-        values = look_up_pairs(_PAIRS[layout.high_first], data)
-        values *= scales[..., None]
-        return values.reshape(len(values), -1)[:, :columns].reshape(-1)
+        scales = apply_global(_E4M3_VALUES, arrays["global_scale"].reshape(())).take(scale_bytes)
+        look_up_columns(_PAIRS[layout.high_first], arrays["data"].reshape(-1, blocks * BLOCK // 2)[rows], columns, out)
+        scale_groups(out, scales, BLOCK, columns.start)
 
     def decoder(self, arrays: Mapping[str, Array], shape: Shape) -> Struct:
         layout, blocks = self.layout, ceil_div(shape[-1], BLOCK)

@@ -1,0 +1,55 @@
+"""Decoding any stretch of a weight that is stored row by row, so that a long row costs no more memory."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+
+import numpy as np
+
+from cuquant.formats._base import Floats, Format, HostArrays, Shape, as_matrix
+
+
+class DecodedInPlace(Format):
+    """A format whose `decode` is its `decode_into`, and which can start and stop anywhere."""
+
+    def granule(self, shape: Shape) -> int:
+        return 1
+
+    @abstractmethod
+    def decode_into(self, arrays: HostArrays, shape: Shape, start: int, stop: int, out: Floats) -> None: ...
+
+    def decode(self, arrays: HostArrays, shape: Shape, start: int, stop: int) -> Floats:
+        out = np.empty(stop - start, np.float32)
+        self.decode_into(arrays, shape, start, stop, out)
+        return out
+
+
+class DecodedByRectangles(DecodedInPlace):
+    @abstractmethod
+    def decode_rectangle(self, arrays: HostArrays, shape: Shape, rows: slice, columns: slice, out: Floats) -> None:
+        """Whole rows or part of one, into a packed matrix. Both slices have a start and a stop."""
+
+    def decode_into(self, arrays: HostArrays, shape: Shape, start: int, stop: int, out: Floats) -> None:
+        length, done = as_matrix(shape)[1], start
+        while done < stop:
+            row, column = divmod(done, length)
+            width = min(length - column, stop - done)
+            height = (stop - done) // length if width == length else 1
+            part = out[done - start :][: height * width].reshape(height, width)
+            self.decode_rectangle(arrays, shape, slice(row, row + height), slice(column, column + width), part)
+            done += part.size
+
+
+def scale_groups(values: Floats, scales: Floats, group_size: int, first_column: int) -> None:
+    """Multiply a packed matrix in place. `scales` has a column for each group that the matrix touches."""
+    rows, width = values.shape
+    head = min(-first_column % group_size, width)
+    whole = (width - head) // group_size
+    tail = head + whole * group_size
+    if head:
+        values[:, :head] *= scales[:, :1]
+    if whole:
+        groups = values[:, head:tail].reshape(rows, whole, group_size)
+        groups *= scales[:, bool(head) : bool(head) + whole, None]
+    if tail < width:
+        values[:, tail:] *= scales[:, -1:]
