@@ -1,0 +1,48 @@
+"""The fields that GGUF's encoders put blocks together from. Each has a row for each block."""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cuquant.formats._base import Floats
+
+Bytes: TypeAlias = NDArray[np.uint8]
+
+
+def join(*fields: NDArray[Any]) -> Bytes:
+    return np.concatenate([np.ascontiguousarray(field).view(np.uint8) for field in fields], axis=1)
+
+
+def bit_field(codes: Bytes, *, bits: int, stride: int, shift: int = 0) -> Bytes:
+    """`bits` bits of each code, from `shift` up: `stride` codes go lowest in as many bytes, the next above them."""
+    layers = (codes >> shift & (1 << bits) - 1).reshape(-1, 8 // bits, stride)
+    packed = layers[:, 0]
+    for layer in range(1, 8 // bits):
+        packed = packed | layers[:, layer] * np.uint8(1 << bits * layer)
+    return packed.reshape(len(codes), codes.shape[1] * bits // 8)
+
+
+def require_scales_fit(fits: NDArray[np.bool_], x: Floats, kind: str) -> None:
+    if not fits.all():
+        block = x[np.argmin(fits.reshape(len(x), -1).all(axis=1))]
+        raise ValueError(
+            f"x must be small enough for this format's {kind} scales, got {block[np.abs(block).argmax()]:g}: "
+            "choose a format with a wider range, such as nf4"
+        )
+
+
+def halves(scales: Floats, x: Floats) -> NDArray[np.float16]:
+    """A column of one float16 for each of `x`'s blocks."""
+    rounded = scales.astype(np.float16).reshape(-1, 1)
+    require_scales_fit(np.isfinite(rounded), x, "float16")
+    return rounded
+
+
+def reciprocal(divisors: Floats) -> Floats:
+    """Or 0, where it would be infinite: the divisor is then far below the least scale that can be stored."""
+    result = 1 / divisors
+    result[np.isinf(result)] = 0
+    return result

@@ -1,0 +1,131 @@
+"""GGUF's encoders, judged by llama.cpp's bytes in the vectors and by the gguf package."""
+
+import functools
+
+import numpy as np
+import pytest
+
+from cuquant.formats._gguf_encoders import ENCODERS
+from tests.support import vectors
+from tests.support.compare import F32, assert_same
+from tests.support.samples import normal
+
+gguf = pytest.importorskip("gguf")
+
+IN_GGUF_PY = ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "gguf_mxfp4"]
+# llama.cpp b9222's RMS error on 131,072 standard normal values.
+K_NORMAL_ERRORS = {"q2_k": 0.297, "q3_k": 0.151, "q4_k": 0.0714, "q5_k": 0.0362, "q6_k": 0.0178}
+every_type = pytest.mark.parametrize("name", ENCODERS)
+k_types = pytest.mark.parametrize("name", K_NORMAL_ERRORS)
+
+
+def type_of(name):
+    return gguf.GGMLQuantizationType[name.removeprefix("gguf_").upper()]
+
+
+def encode(name, x):
+    blocks = np.array(x, F32).reshape(-1, gguf.GGML_QUANT_SIZES[type_of(name)][0])
+    blocks.flags.writeable = False
+    return ENCODERS[name](blocks)
+
+
+def decode(name, data):
+    return gguf.dequantize(data, type_of(name)).reshape(-1).astype(np.float64)
+
+
+def rms_error(name, data, x):
+    return np.sqrt(np.mean((decode(name, data) - x.reshape(-1)) ** 2))
+
+
+@functools.cache
+def from_llama_cpp(name):
+    """What it was given, and its blocks."""
+    kind = type_of(name)
+    (tensor,) = (t for t in gguf.GGUFReader(vectors.FOLDER / "gguf_types.gguf").tensors if t.name == kind.name)
+    values, size = gguf.GGML_QUANT_SIZES[kind]
+    x = vectors.read("gguf_types.expected")["input.k32" if values == 32 else "input.k256"]
+    return x, np.array(tensor.data).reshape(-1, size)
+
+
+@pytest.mark.parametrize("name", [*IN_GGUF_PY, "gguf_nvfp4"])
+def test_the_bytes_are_llama_cpps(name):
+    x, expected = from_llama_cpp(name)
+    assert_same(encode(name, x), expected)
+
+
+@pytest.mark.parametrize("name", IN_GGUF_PY)
+def test_the_bytes_are_gguf_pys(rng, name):
+    shape = (512, 32)
+    ties = rng.integers(-254, 255, shape) / 2
+    ties[:, 0] = 127
+    ties[:, 1] = np.nextafter(F32.type(0.5), F32.type(0))
+    samples = [normal(rng, shape, F32, scale) for scale in (1e-30, 1e-6, 0.02, 1, 1e4)]
+    samples += [ties, rng.integers(-24, 25, shape) / 4, rng.integers(-16, 17, shape) / 2, np.full(shape, -3)]
+    x = np.concatenate(samples).astype(F32)
+    assert_same(encode(name, x), gguf.quantize(x, type_of(name)))
+
+
+@pytest.mark.parametrize(
+    ("scale", "byte"),
+    [(2**-11, 0), (2**-10, 1), (7.75 * 2**-9, 7), (2**-6, 8), (1.0625, 0x39), (247, 0x77), (248, 0x7E), (464, 0x7E)],
+)
+def test_an_nvfp4_scale_rounds_as_llama_cpps_does(scale, byte):
+    assert encode("gguf_nvfp4", np.full(64, 6 * scale))[0, :4].tolist() == [byte] * 4
+
+
+@pytest.mark.parametrize("name", ["gguf_mxfp4", "gguf_nvfp4"])
+def test_e2m1_ties_go_towards_zero(name):
+    x, expected = np.array([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 6]), np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    assert_same(decode(name, encode(name, np.tile([x, -x], (4, 1)))), np.tile(np.r_[expected, 0 - expected], 4))
+
+
+@k_types
+def test_a_k_quant_is_within_5_percent_of_llama_cpps_error(rng, name):
+    x, theirs = from_llama_cpp(name)
+    assert rms_error(name, encode(name, x), x) <= 1.05 * rms_error(name, theirs, x)
+    for scale in (1e-3, 1, 1e4):
+        x = normal(rng, 1 << 16, F32, scale)
+        assert rms_error(name, encode(name, x), x) <= 1.02 * K_NORMAL_ERRORS[name] * scale
+
+
+@k_types
+@pytest.mark.parametrize("value", [-3, 0.7])
+def test_a_k_quant_keeps_a_constant(name, value):
+    assert np.abs(decode(name, encode(name, np.full(256, value))) / value - 1).max() <= 2**-11
+
+
+@every_type
+def test_a_block_does_not_depend_on_the_others(rng, name):
+    x = normal(rng, (9, 256)) * np.logspace(-4, 2, 9)[:, None]
+    assert_same(encode(name, x), np.concatenate([encode(name, row) for row in x]))
+    assert encode(name, x[:0]).shape == (0, gguf.GGML_QUANT_SIZES[type_of(name)][1])
+
+
+@every_type
+def test_zeros_decode_to_zeros(rng, name):
+    x = normal(rng, (4, 256))
+    x[1], x[2], x[3, 64:96] = 0, -0.0, 0
+    assert not decode(name, encode(name, x))[x.reshape(-1) == 0].any()
+
+
+@every_type
+def test_tiny_values_decode_to_small_numbers(rng, name):
+    for scale in np.logspace(-45, -5, 41):
+        x = normal(rng, 1024, F32, scale)
+        assert np.abs(decode(name, encode(name, x)) - x).max() <= np.abs(x).max()
+
+
+@pytest.mark.parametrize("name", [name for name in ENCODERS if name != "gguf_mxfp4"])
+@pytest.mark.parametrize("values", [[1e9], [-1e9], [3.4e38, -3.3e38]], ids=str)
+def test_a_value_beyond_the_scales_is_refused(rng, name, values):
+    x = normal(rng, 1024)
+    x[700 : 700 + len(values)] = values
+    with pytest.raises(ValueError, match=r"x must be small enough for this format's (float16|E4M3) scales") as error:
+        encode(name, x)
+    assert f"got {values[0]:g}:" in str(error.value)
+
+
+def test_mxfp4_holds_the_largest_float32():
+    largest = np.finfo(F32).max
+    decoded = decode("gguf_mxfp4", encode("gguf_mxfp4", [largest, -largest] * 16))
+    assert decoded.tolist() == [3 * 2.0**126, -3 * 2.0**126] * 16
