@@ -1,4 +1,4 @@
-"""Encoding, on the host."""
+"""Encoding weights and activations."""
 
 from __future__ import annotations
 
@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from cuquant._ops.quantize_plans import PLANS, encoded_arrays, plan_quantize
+from cuquant._runtime.array import Array
 from cuquant._runtime.call import Call
-from cuquant._runtime.dtypes import FLOATS
+from cuquant._runtime.dtypes import FLOATS, listed
 from cuquant._runtime.libraries import TORCH, wrap
 from cuquant.formats._base import Format, resolve, slabs
 from cuquant.formats._qtensor import QTensor
@@ -22,26 +24,45 @@ def _require_finite(x: NDArray[Any]) -> None:
             raise ValueError(f"x must be finite, got {x[index]} at index {index}")
 
 
+def _quantize_on_host(format: Format, x: Array, call: Call) -> QTensor:
+    values = call.packed(x).numpy()
+    _require_finite(values)
+    with np.errstate(all="ignore"):
+        arrays = format.encode(values)
+    if x.library is TORCH:
+        arrays = {name: TORCH.from_numpy(array) for name, array in arrays.items()}
+    return QTensor(format, x.shape, dtype=x.dtype, **arrays)
+
+
+def _quantize_on_device(format: Format, x: Array, call: Call) -> QTensor:
+    if type(format) not in PLANS:
+        raise ValueError(
+            f"x must be on the host to be quantized to {format.name}, got an array on {x.device_name}: copy it there "
+            f"and move the result back with .to(), or choose {listed(sorted(known.name for known in PLANS))}"
+        )
+    results = {
+        name: call.result(*array, None, None) for name, array in encoded_arrays(format, x.shape, x.dtype).items()
+    }
+    arrays = {name: call.target(result) for name, result in results.items()}
+    for launch in plan_quantize(format, call.packed(x), arrays, call._empty):
+        call.launch(launch)
+    w = QTensor(format, x.shape, dtype=x.dtype, **dict(zip(arrays, call.finish(), strict=True)))
+    w._stored_dtypes = {name: result.dtype for name, result in results.items()}  # CuPy holds 8-bit floats as bytes
+    return w
+
+
 def quantize(x: Any, format: Format | str) -> QTensor:
-    """Encode a host array by the rule of the format's home library.
+    """Encode an array by the rule of the format's home library.
 
     `format` is an object from `cuquant.formats` or a name such as "nf4". The result decodes to `x`'s dtype
-    by default, and holds torch tensors if `x` is one. NaN and infinity are errors.
+    by default, and has `x`'s library and device. Int8, Int4, NF4, FP4 and NVFP4 also take an array on a device,
+    and give the same bytes there. NaN and infinity are errors on the host. On a device, all the values that
+    share a scale with one decode to NaN: with nested scales, that is 256 blocks.
     """
     format = resolve(format)
     if not format.encodes:
         raise ValueError(f"{format.name} only decodes: quantize with its home library, or choose another format")
     source = wrap(x, "x").require_dtype("x", FLOATS)
     format.stored(source.shape)
-    if source.device is not None:
-        raise ValueError(
-            f"x must be on the host, where quantize runs, got an array on {source.device_name}: "
-            "copy it there, and move the result back with .to()"
-        )
-    values = Call({"x": source}, differentiable=False).packed(source).numpy()
-    _require_finite(values)
-    with np.errstate(all="ignore"):
-        arrays = format.encode(values)
-    if source.library is TORCH:
-        arrays = {name: TORCH.from_numpy(array) for name, array in arrays.items()}
-    return QTensor(format, source.shape, dtype=source.dtype, **arrays)
+    call = Call({"x": source}, differentiable=False)
+    return (_quantize_on_host if source.device is None else _quantize_on_device)(format, source, call)

@@ -1,4 +1,4 @@
-// Sums across the lanes of a warp.
+// Sums and maxima across threads, always in the same order.
 #pragma once
 #include "core/floats.cuh"
 
@@ -7,6 +7,29 @@ template <int LANES> DEVICE f32 sum_over_lanes(f32 value) {
 #pragma unroll
     for (int distance = LANES / 2; distance > 0; distance /= 2) {
         value = exact_add(value, __shfl_xor_sync(0xffffffffu, value, distance));
+    }
+    return value;
+}
+
+// Every thread gets the values of its team of 2^log2_team neighbours, combined by a commutative function.
+// The whole block must call this together, and only once: nothing guards the shared memory for a second use.
+template <int THREADS, class T, class Combine> DEVICE T reduce_over_team(T value, u32 log2_team, Combine combine) {
+    constexpr int WARPS = THREADS / WARP;
+    const auto butterfly = [&](int most_lanes, u32 lanes) {
+#pragma unroll
+        for (int distance = 1; distance < most_lanes; distance *= 2) {
+            if (distance < lanes) value = combine(value, __shfl_xor_sync(0xffffffffu, value, distance));
+        }
+    };
+    const u32 team = 1u << log2_team;
+    butterfly(WARP, team);
+    if (team > WARP) {
+        __shared__ T of_warp[WARPS];
+        const u32 warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
+        if (lane == 0) of_warp[warp] = value;
+        __syncthreads();
+        value = of_warp[warp ^ (lane & (team / WARP - 1))];
+        butterfly(WARPS, team / WARP);
     }
     return value;
 }

@@ -1,0 +1,65 @@
+// How the quantizers cut a packed matrix: rows into groups that share a scale, and groups into runs of 16 values.
+#pragma once
+#include "core/divisor.cuh"
+#include "core/reductions.cuh"
+#include "core/vectors.cuh"
+
+constexpr int LOG2_QUANTIZE_THREADS = 8;
+constexpr int QUANTIZE_THREADS = 1 << LOG2_QUANTIZE_THREADS;
+constexpr int GROUP_RUN = 16;
+
+struct Group {
+    i64 index, row, place;  // `place` counts the groups of one row
+    i64 column, start;      // of its first value, in the row and in the matrix
+    i64 length;             // less than the size at the end of a row, and at most 0 in padding
+};
+
+// `count` and `per_row` may reach past the matrix, for a format that pads. Values there read as zeros.
+struct Groups {
+    i64 rows, columns, size, count;
+    Divisor per_row;
+
+    DEVICE Group operator[](i64 index) const {
+        const Division at = per_row.divide(index);
+        const i64 column = at.remainder * size;
+        const i64 length = at.quotient < rows ? min(size, columns - column) : 0;
+        return {index, at.quotient, at.remainder, column, at.quotient * columns + column, length};
+    }
+};
+
+template <class T> using InputRun = Vector<T, GROUP_RUN>;
+
+// In 16-byte loads if the run is whole and aligned, or else value by value, with zeros past the group's end.
+template <class T> DEVICE InputRun<T> load_run(const T* x, const Group& group, i64 offset) {
+    const T* from = x + group.start + offset;
+    const i64 left = group.length - offset;
+    if (left >= GROUP_RUN && u64(from) % 16 == 0) return load_vector<GROUP_RUN>(from);
+    InputRun<T> run{};
+    if (left > 0) {
+        const int count = min(left, i64(GROUP_RUN));
+#pragma unroll
+        for (int i = 0; i < GROUP_RUN; ++i) {
+            const int bit = 8 * sizeof(T) * i;
+            if (i < count) run.bytes.word[bit / 32] |= load_bytes<sizeof(T)>(from + i).word[0] << bit % 32;
+        }
+    }
+    return run;
+}
+
+// Magnitudes are compared by their bits, which keeps subnormals and ranks NaN above infinity.
+DEVICE u32 magnitude_bits(f32 value) { return __float_as_uint(value) & 0x7fffffffu; }
+
+DEVICE bool is_finite_magnitude(u32 bits) { return bits < 0x7f800000u; }
+
+DEVICE f32 magnitude_or_nan(u32 bits) { return is_finite_magnitude(bits) ? __uint_as_float(bits) : not_a_number(); }
+
+template <class T> DEVICE u32 largest_in_run(const InputRun<T>& run) {
+    u32 largest = 0;
+#pragma unroll
+    for (int i = 0; i < GROUP_RUN; ++i) largest = max(largest, magnitude_bits(run[i]));
+    return largest;
+}
+
+DEVICE u32 largest_in_team(u32 largest, u32 log2_team) {
+    return reduce_over_team<QUANTIZE_THREADS>(largest, log2_team, [](u32 a, u32 b) { return max(a, b); });
+}
