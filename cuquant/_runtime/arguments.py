@@ -28,14 +28,17 @@ class Struct(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Constants:
-    """A float32 table compiled into the kernel, so that using it needs no upload."""
+    """A table of float32 or of unsigned integers compiled into the kernel, so that using it needs no upload."""
 
     name: str
-    values: NDArray[np.float32]
+    values: NDArray[Any]
 
     def definition(self) -> str:
-        values = ", ".join(f"{float(value).hex()}f" for value in self.values)
-        return f"__device__ const f32 {self.name}[] = {{{values}}};\n"
+        if self.values.dtype.kind == "u":
+            type_name, values = f"u{8 * self.values.itemsize}", [hex(value) for value in self.values]
+        else:
+            type_name, values = "f32", [f"{float(value).hex()}f" for value in self.values]
+        return f"__device__ const {type_name} {self.name}[] = {{{', '.join(values)}}};\n"
 
 
 Argument: TypeAlias = "Pointer | Struct | Constants | np.generic"
