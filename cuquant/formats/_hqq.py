@@ -1,0 +1,124 @@
+"""Half-quadratic quantization, as the `hqq` package stores it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cuquant._runtime import checks
+from cuquant._runtime.arguments import Struct, divisor, reads
+from cuquant._runtime.array import Array
+from cuquant._runtime.checks import ceil_div
+from cuquant._runtime.dtypes import CUDA_NAMES, FLOATS, DType
+from cuquant.formats._base import Floats, Format, HostArrays, Shape, Stored, as_matrix
+from cuquant.formats._bit_packing import HQQ_BITS, hqq_word, pack_hqq, unpack_hqq
+from cuquant.formats._grouped import checked_group_size, integer_among
+from cuquant.formats._hqq_encoder import Encoder
+from cuquant.formats._walks import Walk, by_fields
+
+__all__ = ["HQQ"]
+
+
+def _compute_dtype(arrays: Mapping[str, Array] | HostArrays) -> DType:
+    scales, zeros = arrays["scales"].dtype, arrays["zeros"].dtype
+    if zeros != scales:
+        raise TypeError(f"zeros must be {scales}, the dtype of scales, in which HQQ computes, got {zeros}")
+    return scales
+
+
+@dataclass(frozen=True)
+class HQQ(Format):
+    """`(code - zero) * scale`, each step rounded to the dtype of the scales.
+
+    The flattened weight is read as a matrix whose axis `axis` is `group_size` long, and a group lies along that
+    axis. A word of `data` joins distant rows of that matrix. `optimize` makes `quantize` refine the zero points.
+    """
+
+    bits: int = 4
+    group_size: int = 64
+    axis: int = 1
+    optimize: bool = field(default=True, compare=False)
+
+    name = "hqq"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "bits", integer_among(self.bits, "bits", HQQ_BITS))
+        object.__setattr__(self, "group_size", checked_group_size(self.group_size))
+        object.__setattr__(self, "axis", integer_among(self.axis, "axis", (0, 1)))
+        object.__setattr__(self, "optimize", checks.flag(self.optimize, "optimize"))
+
+    @classmethod
+    def variants(cls) -> tuple[Self, ...]:
+        return cls(), cls(axis=0), cls(8, axis=0), cls(3), cls(2), cls(1, axis=0)
+
+    def _matrix(self, shape: Shape) -> tuple[int, int]:
+        groups = math.prod(shape) // self.group_size
+        return (groups, self.group_size) if self.axis else (self.group_size, groups)
+
+    def _word_matrix(self, shape: Shape) -> tuple[int, int]:
+        rows, columns = self._matrix(shape)
+        return ceil_div(rows, hqq_word(self.bits)[1]), columns
+
+    def stored(self, shape: Shape) -> dict[str, Stored]:
+        if math.prod(shape) % self.group_size:
+            raise ValueError(f"a weight in {self} must have a multiple of {self.group_size} values, got shape {shape}")
+        (rows, columns), (word, fields) = self._matrix(shape), hqq_word(self.bits)
+        if self.bits != 3 and rows % fields:
+            what = "groups" if self.axis else "values in a group"
+            raise ValueError(f"a weight in {self} must have a multiple of {fields} {what}, got {rows} in shape {shape}")
+        per_group = Stored(FLOATS, (rows, 1) if self.axis else (1, columns))
+        return {"data": Stored((word,), self._word_matrix(shape)), "scales": per_group, "zeros": per_group}
+
+    def encode(self, x: NDArray[Any]) -> dict[str, NDArray[Any]]:
+        matrix, stored = x.reshape(self._matrix(x.shape)), self.stored(x.shape)
+        encoder = Encoder(matrix if self.axis else matrix.T, self.bits)
+        scales = (1 / encoder.multipliers).astype(x.dtype).reshape(stored["scales"].shape)
+        if not np.isfinite(scales).all():
+            raise ValueError(f"x must span a range that {x.dtype} can hold in each group of {self}, but one overflows")
+        if self.optimize:
+            encoder.refine_zeros()
+        codes, data = np.empty(matrix.shape, np.uint8), np.empty(stored["data"].shape, stored["data"].dtypes[0])
+        encoder.write_codes(codes if self.axis else codes.T)
+        pack_hqq(codes.reshape(-1), self.bits, data.reshape(-1))
+        return {"data": data, "scales": scales, "zeros": encoder.zeros.astype(x.dtype).reshape(scales.shape)}
+
+    def _per_value(self, per_group: NDArray[Any], start: int, stop: int) -> NDArray[Any]:
+        if self.axis:
+            first = start // self.group_size
+            edges = np.arange(first, ceil_div(stop, self.group_size) + 1) * self.group_size
+            return np.repeat(per_group[first : first + len(edges) - 1], np.diff(edges.clip(start, stop)))
+        head = per_group[start % per_group.size :][: stop - start]
+        rest = stop - start - head.size
+        return np.concatenate([head, np.resize(per_group[:rest], rest)])
+
+    def granule(self, shape: Shape) -> int:
+        return 1
+
+    def decode(self, arrays: HostArrays, shape: Shape, start: int, stop: int) -> Floats:
+        values = unpack_hqq(arrays["data"].reshape(-1), self.bits, start, stop).astype(_compute_dtype(arrays))
+        values -= self._per_value(arrays["zeros"].reshape(-1), start, stop)
+        values *= self._per_value(arrays["scales"].reshape(-1), start, stop)
+        return values.astype(np.float32, copy=False)
+
+    def decoder(self, arrays: Mapping[str, Array], shape: Shape) -> Struct:
+        data, scale_type = arrays["data"], CUDA_NAMES[_compute_dtype(arrays)]
+        codes = Struct(f"HQQCodes<{self.bits}, {CUDA_NAMES[data.dtype]}>", (reads(data), divisor(data.size or 1)))
+        fields = (codes, reads(arrays["scales"]), reads(arrays["zeros"]))
+        if self.axis:
+            return Struct(f"HQQAdjacent<{self.group_size}, {codes.type}, {scale_type}>", fields, "formats/hqq.cuh")
+        groups = divisor(arrays["scales"].size or 1)
+        return Struct(f"HQQStrided<{codes.type}, {scale_type}>", (*fields, groups), "formats/hqq.cuh")
+
+    def has_runs(self, shape: Shape, length: int) -> bool:
+        return self._matrix(shape)[1] % length == 0
+
+    def walk(self, shape: Shape, run: int, runs: int) -> Walk:
+        rows, columns = self._word_matrix(shape)
+        # On axis 1 the rows of words share nothing, so they are walked as one.
+        words = (1, rows * columns) if self.axis else (rows, columns)
+        return by_fields(as_matrix(shape), words, hqq_word(self.bits)[1], run)

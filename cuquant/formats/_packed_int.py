@@ -1,0 +1,135 @@
+"""compressed-tensors' `pack-quantized` integers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from cuquant._runtime import checks
+from cuquant._runtime.arguments import Struct, boolean, divisor, reads, reads_optional
+from cuquant._runtime.array import Array
+from cuquant._runtime.dtypes import CUDA_NAMES, FLOATS, INT32, DType
+from cuquant._runtime.threads import for_each
+from cuquant.formats._base import Floats, HostArrays, Shape, Stored, as_matrix, row_slabs
+from cuquant.formats._bit_packing import Codes, pack_stream, stream_words, unpack_stream
+from cuquant.formats._grouped import Grouped, integer_among
+
+__all__ = ["PackedInt"]
+
+
+def _matrix_rows(shape: Shape) -> int:
+    """The rows of one matrix of a stack. Each matrix's zero points start a new word."""
+    return shape[-2] if len(shape) > 1 else 1
+
+
+def _rounded(values: NDArray[Any], dtype: DType) -> Floats:
+    return values.astype(dtype, copy=False).astype(np.float32, copy=False)
+
+
+@dataclass(frozen=True)
+class PackedInt(Grouped):
+    """Each row of `data` is a bit stream along K, and each column of `zeros` one along N.
+
+    A symmetric weight has no `zeros`: every zero point is `2**(bits - 1)`.
+    """
+
+    bits: int = 4
+    group_size: int | None = 128
+    symmetric: bool = True
+
+    name = "packed_int"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "bits", integer_among(self.bits, "bits", range(2, 9)))
+        object.__setattr__(self, "symmetric", checks.flag(self.symmetric, "symmetric"))
+
+    @classmethod
+    def variants(cls) -> tuple[Self, ...]:
+        return cls(), cls(3, symmetric=False), cls(8, None)
+
+    @property
+    def _middle(self) -> int:
+        """What is added to a signed code or zero point to store it."""
+        return 1 << self.bits - 1
+
+    def stored(self, shape: Shape) -> dict[str, Stored]:
+        if not shape:
+            raise ValueError("a PackedInt weight needs at least one axis, got shape ()")
+        *leading, columns = shape
+        groups = self.groups(columns)
+        zeros = Stored((INT32,), (*shape[:-2], stream_words(_matrix_rows(shape), self.bits), groups))
+        return {
+            "data": Stored((INT32,), (*leading, stream_words(columns, self.bits))),
+            "scales": Stored(FLOATS, (*leading, groups)),
+            **({} if self.symmetric else {"zeros": zeros}),
+            "g_idx": Stored((INT32,), (columns,), optional=True),
+        }
+
+    def _fit(self, values: Floats, dtype: DType) -> tuple[Floats, Floats]:
+        """Each group's scale and signed zero point. As in the home library, every step rounds to `dtype`."""
+        starts, steps = np.arange(0, values.shape[1], self.group_size or values.shape[1]), (1 << self.bits) - 1
+        low = np.minimum(np.minimum.reduceat(values, starts, axis=1), 0)
+        high = np.maximum(np.maximum.reduceat(values, starts, axis=1), 0)
+        if self.symmetric:
+            scales = _rounded(np.maximum(-low, high) / (steps / 2), dtype)
+            zeros = np.zeros_like(scales)
+        else:
+            scales = _rounded(_rounded(high - low, dtype) / steps, dtype)
+            # The range can overflow where the scale does not.
+            scales = np.where(np.isinf(scales), _rounded(high / steps - low / steps, dtype), scales)
+            zeros = _rounded(-self._middle - _rounded(low / scales, dtype), dtype)
+            zeros = np.rint(np.clip(np.nan_to_num(zeros), -self._middle, self._middle - 1))
+        scales[scales == 0] = ml_dtypes.finfo(dtype).eps  # type: ignore[no-untyped-call,unused-ignore]
+        return scales, zeros
+
+    def encode(self, x: NDArray[Any]) -> dict[str, NDArray[Any]]:
+        rows, columns = as_matrix(x.shape)
+        matrix, groups = x.reshape(rows, columns), self.groups(columns)
+        data = np.empty((rows, stream_words(columns, self.bits)), np.int32)
+        scales, zeros = np.ones((rows, groups), x.dtype), np.zeros((rows, groups), np.uint8)
+
+        def encode_rows(slab: slice) -> None:
+            values = matrix[slab].astype(np.float32)
+            scale, zero = self._fit(values, x.dtype)
+            codes = _rounded(values / self.per_column(scale, columns), x.dtype)
+            if not self.symmetric:
+                codes = _rounded(codes + self.per_column(zero, columns), x.dtype)
+            codes = np.rint(np.clip(codes, -self._middle, self._middle - 1)) + self._middle
+            data[slab] = pack_stream(codes.astype(np.uint8), self.bits)
+            scales[slab], zeros[slab] = scale, zero + self._middle
+
+        for_each(encode_rows, row_slabs(rows, columns))
+        stored = self.stored(x.shape)
+        arrays = {"data": data.reshape(stored["data"].shape), "scales": scales.reshape(stored["scales"].shape)}
+        if not self.symmetric:
+            by_group = zeros.reshape(*x.shape[:-2], _matrix_rows(x.shape), groups).swapaxes(-1, -2)
+            arrays["zeros"] = np.ascontiguousarray(pack_stream(by_group, self.bits).swapaxes(-1, -2))
+        return arrays
+
+    def _zeros_of(self, words: NDArray[Any], shape: Shape, rows: slice) -> Codes:
+        matrix_words = stream_words(_matrix_rows(shape), self.bits)
+        matrix, row = np.divmod(np.arange(rows.start, rows.stop), _matrix_rows(shape))
+        word, shift = np.divmod(32 * matrix_words * matrix + row * self.bits, 32)
+        table = words.view(np.uint32).reshape(-1, self.groups(shape[-1]))
+        low, high = (table.take(word + step, axis=0, mode="clip").astype(np.int64) for step in (0, 1))
+        zeros: Codes = ((low | high << 32) >> shift[:, None] & (1 << self.bits) - 1).astype(np.uint8)
+        return zeros
+
+    def unpack_rows(self, arrays: HostArrays, shape: Shape, rows: slice) -> tuple[Codes, Codes, NDArray[Any]]:
+        count, columns = as_matrix(shape)
+        codes = unpack_stream(arrays["data"].reshape(count, -1)[rows], self.bits, columns)
+        zeros = np.array([[self._middle]], np.uint8) if self.symmetric else self._zeros_of(arrays["zeros"], shape, rows)
+        return codes, zeros, arrays["scales"].reshape(count, -1)[rows]
+
+    def layout(self, arrays: Mapping[str, Array], shape: Shape) -> Struct:
+        scales, rows, columns = arrays["scales"], _matrix_rows(shape), shape[-1]
+        pointers = reads(arrays["data"]), reads_optional(arrays.get("zeros"), INT32), reads(scales)
+        sizes = stream_words(columns, self.bits), self.groups(columns), stream_words(rows, self.bits)
+        name = f"PackedInt<{self.bits}, {boolean(self.symmetric)}, {CUDA_NAMES[scales.dtype]}>"
+        return Struct(name, (*pointers, *map(np.int64, sizes), divisor(rows)), "formats/packed_int.cuh")

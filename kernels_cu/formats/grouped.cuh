@@ -1,0 +1,90 @@
+// Decoders for value[row, k] = (code[row, k] - zero[row, group of k]) * scale[row, group of k].
+//
+// They know which group a column is in. Their Layout knows where things are stored, and has:
+//
+//   Kind                                            an UnsignedBytes
+//   LoadedCodes<N>, load_codes<N>(at)               the words of N adjacent codes; `.bytes()` unpacks them
+//   LoadedScale, load_scale(row, group), scaling()  a group's scale and zero point, as stored and as a scaling
+#pragma once
+#include "formats/bit_stream.cuh"
+#include "formats/kinds.cuh"
+
+// A scaling for each code of a run.
+template <int N, class Scaling> struct ScaledOneByOne {
+    Scaling each[N];
+
+    DEVICE f32 apply(f32 code, int i) const { return each[i].apply(code, i); }
+};
+
+// Column k is in group k / GROUP. GROUP = 0 means one group for the row.
+template <u32 GROUP, class Layout> struct AdjacentGroups {
+    Layout layout;
+
+    using Kind = typename Layout::Kind;
+    using LoadedScale = typename Layout::LoadedScale;
+    using Scaling = decltype(Layout::scaling({}));
+
+    struct Shared {
+        typename Kind::Shared kind;
+    };
+    template <int N> struct Loaded {
+        typename Layout::template LoadedCodes<N> codes;
+        LoadedScale scale;
+    };
+
+    DEVICE void prepare(Shared&) const {}
+    DEVICE LoadedScale load_scale(At at) const {
+        if constexpr (GROUP == 0) {
+            return layout.load_scale(at.row, 0);
+        } else {
+            return layout.load_scale(at.row, u64(at.column) / GROUP);
+        }
+    }
+    DEVICE Scaling scaling(const LoadedScale& loaded, const Shared&) const { return Layout::scaling(loaded); }
+    template <int N> DEVICE Loaded<N> load(At at) const { return {layout.template load_codes<N>(at), load_scale(at)}; }
+    template <int N> DEVICE Run<N, 8, Scaling> arrange(const Loaded<N>& loaded, const Shared& shared) const {
+        return {loaded.codes.bytes(), scaling(loaded.scale, shared)};
+    }
+};
+
+// Column k is in group g_idx[k]. If there is no such group, group 0 is read and the column becomes NaN.
+template <class Layout> struct IndexedGroups {
+    Layout layout;
+    const i32* g_idx;
+    i64 groups;
+
+    using Kind = typename Layout::Kind;
+    template <int N> using Scaling = ScaledOneByOne<N, decltype(Layout::scaling({}))>;
+
+    struct Shared {
+        typename Kind::Shared kind;
+    };
+    template <int N> struct Loaded {
+        typename Layout::template LoadedCodes<N> codes;
+        typename Layout::LoadedScale scales[N];
+        u32 missing;  // a bit for each column
+    };
+
+    DEVICE void prepare(Shared&) const {}
+    template <int N> DEVICE Loaded<N> load(At at) const {
+        const auto indices = load_bytes<4 * N>(g_idx + at.column);
+        Loaded<N> loaded{layout.template load_codes<N>(at)};
+#pragma unroll
+        for (int i = 0; i < N; ++i) {
+            const i32 group = indices.word[i];
+            const bool exists = group >= 0 && group < groups;
+            loaded.scales[i] = layout.load_scale(at.row, exists ? group : 0);
+            loaded.missing |= u32(!exists) << i;
+        }
+        return loaded;
+    }
+    template <int N> DEVICE Run<N, 8, Scaling<N>> arrange(const Loaded<N>& loaded, const Shared&) const {
+        Run<N, 8, Scaling<N>> run{loaded.codes.bytes()};
+#pragma unroll
+        for (int i = 0; i < N; ++i) {
+            run.scaling.each[i] = Layout::scaling(loaded.scales[i]);
+            if (loaded.missing >> i & 1) run.scaling.each[i].scale = not_a_number();
+        }
+        return run;
+    }
+};

@@ -1,0 +1,113 @@
+// HQQ: value[i] = (code[i] - zeros[group of i]) * scales[group of i] over the flattened weight, each step rounded to
+// the scales' type. The codes fill the highest field of every word, then the next field, and so on down.
+#pragma once
+#include "core/divisor.cuh"
+#include "formats/grouped.cuh"
+
+template <class T> DEVICE f32 rounded_to(f32 value) {
+    if constexpr (is_same<T, f32>) {
+        return value;
+    } else {
+        // Converting a pair runs at a higher rate than converting one value.
+        return Vector<T, 2>{pair_from_floats<T>(0, value)}[1];
+    }
+}
+
+// The zero point is any number, in units of codes.
+template <class T> struct ScaledFromZeroIn {
+    f32 scale, zero;
+
+    DEVICE f32 apply(f32 code, int) const {
+        return rounded_to<T>(exact_mul(rounded_to<T>(exact_add(code, exact_negate(zero))), scale));
+    }
+};
+
+template <int BITS, class Word> struct HQQCodes {
+    const Word* data;
+    Divisor words;
+
+    static constexpr int FIELDS = 8 * sizeof(Word) / BITS;
+
+    template <int N> struct Loaded {
+        Bytes<N * sizeof(Word)> words;
+        u32 shift;
+
+        DEVICE Codes<N, 8> bytes() const {
+            if constexpr (sizeof(Word) == 4) {
+                return fields_to_bytes<BITS>(words.word, shift);
+            } else {
+                Codes<N, 8> codes = words;
+#pragma unroll
+                for (u32& word : codes.word) word = word >> shift & ((1 << BITS) - 1) * 0x01010101u;
+                return codes;
+            }
+        }
+    };
+
+    template <int N> DEVICE Loaded<N> load(i64 index) const {
+        const Division field = FIELDS == 1 ? Division{0, index} : words.divide(index);
+        return {load_bytes<N * sizeof(Word)>(data + field.remainder), BITS * (FIELDS - 1 - u32(field.quotient))};
+    }
+};
+
+// Axis 1: value i is in group i / GROUP.
+template <u32 GROUP, class Packed, class Scale> struct HQQAdjacent {
+    Packed codes;
+    const Scale* scales;
+    const Scale* zeros;
+
+    using Kind = UnsignedBytes<>;
+    using Scaling = ScaledFromZeroIn<Scale>;
+
+    struct Shared {
+        typename Kind::Shared kind;
+    };
+    struct LoadedScale {
+        Scale scale, zero;
+    };
+    template <int N> struct Loaded {
+        typename Packed::template Loaded<N> codes;
+        LoadedScale scale;
+    };
+
+    DEVICE void prepare(Shared&) const {}
+    DEVICE LoadedScale load_scale(At at) const { return {scales[u64(at.index) / GROUP], zeros[u64(at.index) / GROUP]}; }
+    DEVICE Scaling scaling(const LoadedScale& loaded, const Shared&) const {
+        return {to_float(loaded.scale), to_float(loaded.zero)};
+    }
+    template <int N> DEVICE Loaded<N> load(At at) const { return {codes.template load<N>(at.index), load_scale(at)}; }
+    template <int N> DEVICE Run<N, 8, Scaling> arrange(const Loaded<N>& loaded, const Shared& shared) const {
+        return {loaded.codes.bytes(), scaling(loaded.scale, shared)};
+    }
+};
+
+// Axis 0: value i is in group i % groups.
+template <class Packed, class Scale> struct HQQStrided {
+    Packed codes;
+    const Scale* scales;
+    const Scale* zeros;
+    Divisor groups;
+
+    using Kind = UnsignedBytes<>;
+    template <int N> using Scaling = ScaledOneByOne<N, ScaledFromZeroIn<Scale>>;
+
+    struct Shared {
+        typename Kind::Shared kind;
+    };
+    template <int N> struct Loaded {
+        typename Packed::template Loaded<N> codes;
+        Vector<Scale, N> scales, zeros;
+    };
+
+    DEVICE void prepare(Shared&) const {}
+    template <int N> DEVICE Loaded<N> load(At at) const {
+        const i64 group = groups.divide(at.index).remainder;
+        return {codes.template load<N>(at.index), load_vector<N>(scales + group), load_vector<N>(zeros + group)};
+    }
+    template <int N> DEVICE Run<N, 8, Scaling<N>> arrange(const Loaded<N>& loaded, const Shared&) const {
+        Run<N, 8, Scaling<N>> run{loaded.codes.bytes()};
+#pragma unroll
+        for (int i = 0; i < N; ++i) run.scaling.each[i] = {loaded.scales[i], loaded.zeros[i]};
+        return run;
+    }
+};
