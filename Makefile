@@ -12,7 +12,7 @@ OUT ?= gpu-check-output
 CHECK_PYTHON = $(or $(PYTHON),$(shell $(BIN)/python -c "import numpy" 2>/dev/null && echo $(BIN)/python),python3)
 switch = $(if $(filter-out 0,$(1)),$(2))
 
-.PHONY: bench test test-peers lint kernels gpu-check
+.PHONY: bench test test-peers lint kernels gpu-check gpu-wheels
 
 bench: $(VENV)/base.stamp
 	$(BIN)/python -m cuquant bench $(ARGS)
@@ -39,6 +39,11 @@ kernels: $(VENV)/dev.stamp
 gpu-check:
 	@$(CHECK_PYTHON) -m cuquant.bench.gpu_check --out "$(OUT)" --steps "$(STEPS)" \
 		$(call switch,$(PEERS),--peers) $(call switch,$(REHEARSE),--rehearse)
+
+# For a GPU machine that lacks gguf: run this where there is a network, and take build/wheels along.
+gpu-wheels: | $(BIN)/pip
+	rm -rf build/wheels
+	$(BIN)/python -m pip download -q --disable-pip-version-check --no-deps --only-binary :all: -d build/wheels gguf pyyaml
 
 $(BIN)/pip:
 	$(or $(PYTHON),python3) -m venv $(VENV)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import dataclasses
 import json
 import os
 import shutil
@@ -26,6 +27,8 @@ STEPS = ("tests", "selftest", "sanitize", "bench")
 RECORD = "gpu-check.json"
 
 _ROOT = Path(__file__).resolve().parent.parent
+_WHEELS = _ROOT / "build" / "wheels"  # from `make gpu-wheels`
+_BUNDLED = {"gguf": "gguf", "pyyaml": "yaml"}  # each distribution's module; gguf imports yaml
 _TOTAL_SECONDS = 465.0
 _REHEARSAL_SECONDS = 1800.0  # the emulator is slow, and no GPU is waiting
 _SANITIZERS = ("memcheck", "racecheck", "synccheck")
@@ -45,6 +48,18 @@ def _sanitizer() -> str:
     toolkits = (os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda")
     folders = [os.environ.get("PATH", ""), *(os.path.join(toolkit, "bin") for toolkit in toolkits if toolkit)]
     return shutil.which("compute-sanitizer", path=os.pathsep.join(folders)) or "compute-sanitizer"
+
+
+def bundled_wheels(folder: Path) -> list[Path]:
+    """The wheels there of packages that are not installed. Python imports these straight from the file."""
+    wheels = {path.name.partition("-")[0].lower(): path for path in sorted(folder.glob("*.whl"))}
+    return [wheels[name] for name, module in _BUNDLED.items() if name in wheels and find_spec(module) is None]
+
+
+def with_wheels(step: Step, wheels: Sequence[Path]) -> Step:
+    search = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), *map(str, wheels)]))
+    jobs = [dataclasses.replace(job, environment={**job.environment, "PYTHONPATH": search}) for job in step.jobs]
+    return step._replace(jobs=jobs) if wheels else step
 
 
 def plan(scratch: Path, *, rehearse: bool, peers: bool) -> dict[str, Step]:
@@ -83,7 +98,7 @@ def plan(scratch: Path, *, rehearse: bool, peers: bool) -> dict[str, Step]:
         "tests": Step([tests], 0),
         "selftest": Step([selftest], 40),
         "sanitize": Step(sanitizers, 90),
-        "bench": Step([Job("bench", bench)], 190 if peers else 75),
+        "bench": Step([Job("bench", bench)], 215 if peers else 120),
     }
 
 
@@ -150,6 +165,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print("To rehearse it without one: make gpu-check REHEARSE=1", file=sys.stderr)
         return 1
     record["versions"] = machine.versions()
+    if wheels := bundled_wheels(_WHEELS):
+        record["bundled"] = [wheel.name for wheel in wheels]
+    elif find_spec("gguf") is None:
+        print("gpu-check: gguf is missing. Install it, or bring build/wheels from `make gpu-wheels`.", file=sys.stderr)
     try:
         options.out.mkdir(parents=True, exist_ok=True)
         for name in _LOGS:  # an earlier run's must not pass for this one's
@@ -161,7 +180,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     deadline = start + (_REHEARSAL_SECONDS if options.rehearse else _TOTAL_SECONDS)
     with tempfile.TemporaryDirectory() as scratch:
         steps = plan(Path(scratch), rehearse=options.rehearse, peers=options.peers)
-        run_steps(record, [steps[name] for name in STEPS if name in chosen], Path(scratch), options.out, deadline)
+        wanted = [with_wheels(steps[name], wheels) for name in STEPS if name in chosen]
+        run_steps(record, wanted, Path(scratch), options.out, deadline)
     print(f"\nThe record and the logs are in {options.out}\n{summary(record)}")
     return 0 if record["outcome"] == "passed" else 1
 

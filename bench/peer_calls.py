@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from cuquant._runtime.dtypes import BFLOAT16, FLOAT32
 from cuquant.bench.workloads import Arrays, Case, Dequantize, MatmulInt4, QkNormRope, Step
-from cuquant.formats import NVFP4
+from cuquant.formats import NF4, NVFP4
 from cuquant.formats._blockwise import Blockwise
 
 _OFFSET_BINARY = 0x88  # turns two two's-complement nibbles into codes that are 8 above their values
@@ -20,7 +20,7 @@ class Peer(NamedTuple):
     module: str
     distribution: str
     covers: Callable[[Case], bool]
-    bind: Callable[[Any, Arrays], Step]  # a case that it covers, and torch tensors
+    bind: Callable[[Any, Arrays], Step]  # a case that it covers, and torch tensors on a GPU or NumPy arrays on a CPU
     compiles: bool = False  # on its first call
 
 
@@ -143,6 +143,34 @@ def _torch_compile(case: QkNormRope, arrays: Arrays) -> Step:
     return functools.partial(_compiled_norm_rope(), heads, weights, arrays["table"], case.eps, case.interleaved)
 
 
+def _is_nf4_on_cpu(case: Case) -> bool:
+    return isinstance(case, Dequantize) and case.allocates and case.format == NF4()
+
+
+def _bitsandbytes_on_cpu(case: Dequantize, arrays: Arrays) -> Step:
+    import torch
+
+    functional = import_module("bitsandbytes.functional")
+    pairs, scales = torch.from_numpy(arrays["data"]).view(-1, 1), torch.from_numpy(arrays["scales"])
+    options = {"quant_type": "nf4", "blocksize": NF4().blocksize, "dtype": torch.float32}
+    state = functional.QuantState(scales, shape=torch.Size(case.shape), **options)
+    return lambda: [functional.dequantize_4bit(pairs, state)]
+
+
+def _is_gguf_on_cpu(case: Case) -> bool:
+    return isinstance(case, Dequantize) and case.allocates and not _is_blockwise(case)
+
+
+def _gguf(case: Dequantize, arrays: Arrays) -> Step:
+    gguf = import_module("gguf")
+    rows, kind = arrays["data"].reshape(case.shape[0], -1), gguf.GGMLQuantizationType[case.format.name.upper()]
+    return lambda: [gguf.quants.dequantize(rows, kind)]
+
+
+CPU_PEERS = {
+    "gguf": Peer("gguf", "gguf", _is_gguf_on_cpu, _gguf),
+    "bitsandbytes": Peer("bitsandbytes", "bitsandbytes", _is_nf4_on_cpu, _bitsandbytes_on_cpu),
+}
 PEERS = {
     "bitsandbytes": Peer("bitsandbytes", "bitsandbytes", _is_blockwise, _bitsandbytes),
     "comfy-kitchen": Peer("comfy_kitchen", "comfy-kitchen", _is_comfy, _comfy_kitchen),

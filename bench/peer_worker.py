@@ -1,7 +1,7 @@
 """The process that times one peer: `python -m cuquant.bench.peer_worker FOLDER PEER DEVICE OP...`.
 
-It imports and compiles, creates FOLDER/ready, waits for a line on its input, and then appends a line to
-FOLDER/rows for each case.
+DEVICE is a GPU's index or "cpu". It imports and compiles, creates FOLDER/ready, waits for a line on its input, and
+then appends a line to FOLDER/rows for each case.
 """
 
 from __future__ import annotations
@@ -22,10 +22,10 @@ from numpy.typing import NDArray
 from cuquant._runtime.dtypes import DType
 from cuquant.bench.cases import cases
 from cuquant.bench.measure import Trial, measure_peer
-from cuquant.bench.peer_calls import PEERS
-from cuquant.bench.timing import GraphDevice, Work
+from cuquant.bench.peer_calls import CPU_PEERS, PEERS
+from cuquant.bench.timing import GraphDevice, HostDevice, Work
 
-_ROUNDINGS = 4  # peers round weights and intermediate values to 16 bits
+_ROUNDINGS = 4  # on a GPU, peers round weights and intermediate values to 16 bits
 
 
 class TorchDevice(GraphDevice):
@@ -70,18 +70,20 @@ class TorchDevice(GraphDevice):
 
 def main(arguments: Sequence[str]) -> None:
     folder, name, index, *ops = arguments
-    peer, device = PEERS[name], TorchDevice(int(index))
+    gpu = index != "cpu"
+    peer, roundings = (PEERS[name], _ROUNDINGS) if gpu else (CPU_PEERS[name], 1)
+    device = TorchDevice(int(index)) if gpu else HostDevice()
     import_module(peer.module)
-    covered = [case for case in cases(gpu=True, ops=ops) if peer.covers(case)]
+    covered = [case for case in cases(gpu=gpu, ops=ops) if peer.covers(case)]
     for case in covered if peer.compiles else ():
         with contextlib.suppress(Exception):  # it recurs below, where it is reported
-            Trial(case, device, functools.partial(peer.bind, case), _ROUNDINGS)
+            Trial(case, device, functools.partial(peer.bind, case), roundings)
     Path(folder, "ready").touch()
     if not sys.stdin.readline():
         return
     with Path(folder, "rows").open("a") as rows:
         for case in covered:
-            row = measure_peer(case, device, functools.partial(peer.bind, case), _ROUNDINGS)
+            row = measure_peer(case, device, functools.partial(peer.bind, case), roundings)
             print(json.dumps(row), file=rows, flush=True)
 
 

@@ -1,6 +1,6 @@
 """Running the peers, each in a process of its own, so that a crash or a hang stops nothing else.
 
-They all import and compile at once, which is most of their time, and then take turns on the GPU.
+They all import and compile at once, which is most of their time, and then take turns on the device.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ import cuquant
 from cuquant._runtime.installation import installed_version
 from cuquant.bench import json_lines, machine
 from cuquant.bench.cases import cases
-from cuquant.bench.peer_calls import PEERS
+from cuquant.bench.peer_calls import CPU_PEERS, PEERS
 from cuquant.bench.runner import Progress, Report
 
 _PREPARING_SECONDS, _TIMING_SECONDS = 75.0, 40.0
@@ -89,15 +89,17 @@ def run_workers(
                     entry["failure"] = workers[name].failure
 
 
-def add_peers(report: Report, ops: Collection[str], device: int, progress: Progress) -> None:
+def add_peers(report: Report, ops: Collection[str], device: int | None, progress: Progress) -> None:
+    """`device` is a GPU's index, or None for the CPU."""
+    gpu, place = device is not None, "cpu" if device is None else str(device)
     report["peers"], report["peer_rows"] = [], []
     commands = {}
-    for name, peer in PEERS.items():
-        if not any(map(peer.covers, cases(gpu=True, ops=ops))):
+    for name, peer in (PEERS if gpu else CPU_PEERS).items():
+        if not any(map(peer.covers, cases(gpu=gpu, ops=ops))):
             continue
         if find_spec(peer.module) is None:
             report["peers"].append({"peer": name, "failure": f"not installed (pip install {peer.distribution})"})
         else:
             report["peers"].append({"peer": name, "version": installed_version(peer.distribution) or "unknown"})
-            commands[name] = [sys.executable, "-m", "cuquant.bench.peer_worker", "{folder}", name, str(device), *ops]
+            commands[name] = [sys.executable, "-m", "cuquant.bench.peer_worker", "{folder}", name, place, *ops]
     run_workers(report, commands, progress)

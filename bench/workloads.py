@@ -24,7 +24,8 @@ Download: TypeAlias = Callable[[Any], NDArray[Any]]
 
 _CHECKED_VALUES = 1 << 21  # a reference of this size takes some tens of milliseconds
 _LEAST_CHECKED_ROWS = 128
-_QUANTIZATION_NOISE = 0.25  # of the weight's RMS; four bits leave about 0.1
+# Of the weight's RMS: four bits leave about 0.1, and two about 0.3.
+_QUANTIZATION_NOISE, _TWO_BIT_NOISE = 0.25, 0.5
 
 
 def _checked_rows(rows: int, row_values: int) -> NDArray[np.intp]:
@@ -86,7 +87,7 @@ class Case(ABC):
 
     @abstractmethod
     def outputs(self) -> dict[str, Shape]:
-        """The `out=` arrays. A case that works in place has none."""
+        """The `out=` arrays. A case that works in place, or allocates, has none."""
 
     @abstractmethod
     def bind(self, arrays: Arrays) -> Step:
@@ -106,13 +107,14 @@ class Dequantize(Case):
     shape: tuple[int, int]
     # The host path is its own reference, so there the weight is a quantized matrix that it must also resemble.
     round_trip: bool = False
+    allocates: bool = False  # its result, as the peers on a CPU must
 
     op = "dequantize"
     axes = "N x K"
 
     @property
     def variant(self) -> str:
-        return format_label(self.format)
+        return format_label(self.format) + " allocating" * self.allocates
 
     @property
     def sizes(self) -> str:
@@ -122,17 +124,21 @@ class Dequantize(Case):
     def bytes_read(self) -> int:
         return inputs.weight_bytes(self.format, self.shape, self.dtype)
 
+    @property
+    def bytes_written(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
     def inputs(self) -> HostArrays:
         if self.round_trip:
             return cuquant.quantize(inputs.normal(self.shape, self.dtype), self.format).arrays
         return inputs.random_weight(self.format, self.shape, self.dtype)
 
     def outputs(self) -> dict[str, Shape]:
-        return {"out": self.shape}
+        return {} if self.allocates else {"out": self.shape}
 
     def bind(self, arrays: Arrays) -> Step:
         stored = {name: array for name, array in arrays.items() if name != "out"}
-        w, out = cuquant.QTensor(self.format, self.shape, **stored), arrays["out"]
+        w, out = cuquant.QTensor(self.format, self.shape, dtype=self.dtype, **stored), arrays.get("out")
         return lambda: [cuquant.dequantize(w, out=out)]
 
     def check(self, given: HostArrays, results: Sequence[Any], download: Download, roundings: int) -> float:
@@ -144,7 +150,8 @@ class Dequantize(Case):
         if self.round_trip:
             source = inputs.normal(self.shape, self.dtype)[rows].astype(np.float64)
             noise = np.linalg.norm(result.astype(np.float64) - source) / np.linalg.norm(source)
-            if noise > _QUANTIZATION_NOISE:
+            bits = 8 * self.bytes_read / math.prod(self.shape)
+            if noise > (_QUANTIZATION_NOISE if bits >= 3 else _TWO_BIT_NOISE):
                 raise WrongResultError(f"the result is {noise:.0%} away from the matrix that was quantized")
         return error
 

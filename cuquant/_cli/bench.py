@@ -52,7 +52,9 @@ def bench(
         str, typer.Option("--device", metavar="DEVICE", help="auto (a GPU if one is usable), cpu, cuda or cuda:N.")
     ] = "auto",
     json: Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Also write the results as JSON.")] = None,
-    peers: Annotated[bool, typer.Option("--peers", help="On a GPU, also time the other installed libraries.")] = False,
+    peers: Annotated[
+        bool, typer.Option("--peers", help="Also time the other installed libraries, as a CPU run always does.")
+    ] = False,
 ) -> None:
     """Check each op's result, then time it."""
     ops = op or OPS
@@ -71,6 +73,7 @@ def bench(
 
         if isinstance(chosen, str):
             results = runner.run_on_cpu(ops, chosen, progress)
+            add_peers(results, ops, None, progress)
         else:
             results = runner.run_on_gpu(ops, chosen, progress)
             if peers:
@@ -78,7 +81,5 @@ def bench(
     if json is not None:
         json_lines.write(json, results)
     print(report.text(results))
-    if peers and isinstance(chosen, str):
-        print("No peers were timed: --peers needs a GPU.")
     if failed := runner.failures(results):
         raise CommandError(f"{failed} of {len(results['rows'])} cases failed, and were not timed", 1)

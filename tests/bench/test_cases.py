@@ -8,9 +8,10 @@ from cuquant._runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from cuquant.bench.accuracy import spread_rows
 from cuquant.bench.cases import cases
 from cuquant.bench.measure import Trial
-from cuquant.bench.peer_calls import PEERS
+from cuquant.bench.peer_calls import CPU_PEERS, PEERS
 from cuquant.bench.timing import HostDevice
 from cuquant.bench.workloads import Dequantize, MatmulInt4, QkNormRope
+from cuquant.formats._base import fitting_shape
 
 WEIGHTS = 4096 * 14336
 
@@ -46,21 +47,39 @@ def test_rope_moves_q_and_k_twice_the_table_once_and_v_never(in_place):
 def test_every_format_is_enrolled_and_rows_have_distinct_names(gpu):
     table = cases(gpu=gpu)
     decoded = {(case.format.name, case.dtype) for case in table if isinstance(case, Dequantize)}
-    assert decoded == {(name, dtype) for name in formats.names() for dtype in (BFLOAT16, FLOAT16, FLOAT32)}
+    assert {name for name, dtype in decoded if dtype == BFLOAT16} == set(formats.names())
+    assert decoded >= {(name, dtype) for name in ("nf4", "nvfp4", "int4") for dtype in (FLOAT16, FLOAT32)}
+    assert all(case.target_share == 0.9 for case in table if gpu and isinstance(case, Dequantize))
     assert len({tuple(case.identity().values()) for case in table}) == len(table)
 
 
-@pytest.mark.parametrize("case", cases(gpu=True), ids=lambda case: "-".join(case.identity().values()))
-def test_each_gpu_case_passes_its_check_when_shrunk(case):
-    small = dataclasses.replace(case, **({"tokens": 5} if isinstance(case, QkNormRope) else {"shape": (32, 256)}))
+def shrunk(case):
+    if isinstance(case, Dequantize):
+        return dataclasses.replace(case, shape=fitting_shape(case.format, (32, 256)))
+    return dataclasses.replace(case, **({"tokens": 5} if isinstance(case, QkNormRope) else {"shape": (32, 256)}))
+
+
+@pytest.mark.parametrize(
+    "case", cases(gpu=True) + cases(gpu=False), ids=lambda case: "-".join(case.identity().values())
+)
+def test_each_case_passes_its_check_when_shrunk(case):
+    small = shrunk(case)
     trial = Trial(small, HostDevice(), small.bind)
     assert trial.error < 2**-8
-    if not getattr(small, "in_place", False):
+    if not getattr(small, "in_place", False) and not getattr(small, "round_trip", False):
         assert sum(array.nbytes for array in small.inputs().values()) == small.bytes_read
 
 
 def test_every_peer_has_work():
     assert all(any(map(peer.covers, cases(gpu=True))) for peer in PEERS.values())
+
+
+def test_on_a_cpu_five_cases_allocate_as_their_peers_do():
+    covered = {name: list(filter(peer.covers, cases(gpu=False))) for name, peer in CPU_PEERS.items()}
+    assert [case.format.name for case in covered["gguf"]] == ["q4_0", "q8_0", "q4_k", "q6_k"]
+    assert [case.format.name for case in covered["bitsandbytes"]] == ["nf4"]
+    for case in covered["gguf"] + covered["bitsandbytes"]:
+        assert (case.shape, case.dtype, case.outputs(), case.bytes_written) == ((4096, 4096), FLOAT32, {}, 1 << 26)
 
 
 def test_sampled_rows_reach_both_ends_and_every_row_of_a_tile():

@@ -1,6 +1,7 @@
 import json
 import sys
 import time
+import zipfile
 
 import pytest
 
@@ -93,6 +94,25 @@ def test_without_a_gpu_it_fails_and_writes_nothing(tmp_path, monkeypatch, capsys
     assert gpu_check.main(["--out", str(tmp_path / "out")]) == 1
     assert "needs a GPU, but there is no NVIDIA driver" in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("installed", [(), ("yaml",), ("gguf", "yaml")], ids=str)
+def test_jobs_import_a_bundled_wheel_only_if_its_package_is_missing(installed, tmp_path, monkeypatch):
+    wheels = {"gguf": "gguf-1.0-py3-none-any.whl", "yaml": "PyYAML-6.0-cp311-cp311-linux_x86_64.whl"}
+    for module, name in wheels.items():
+        with zipfile.ZipFile(tmp_path / name, "w") as wheel:
+            wheel.writestr(f"{module}/__init__.py", "")
+    missing = [module for module in wheels if module not in installed]
+    script = f"import importlib.util as u; print([name for name in {list(wheels)} if u.find_spec(name)])"
+    job = Job("tests", [sys.executable, "-S", "-c", script])  # -S hides what is installed
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    monkeypatch.setattr(gpu_check, "_WHEELS", tmp_path)
+    monkeypatch.setattr(gpu_check, "find_spec", lambda module: object() if module in installed else None)
+    monkeypatch.setattr(gpu_check, "plan", lambda scratch, **options: {"tests": Step([job], 0)})
+    assert gpu_check.main(["--out", str(tmp_path), "--rehearse", "--steps", "tests"]) == 0
+    assert (tmp_path / "tests.log").read_text() == f"{missing}\n"
+    record = json.loads((tmp_path / gpu_check.RECORD).read_text())
+    assert record.get("bundled", []) == [wheels[module] for module in missing]
 
 
 def test_an_unknown_step_is_refused(capsys):

@@ -63,8 +63,8 @@ def test_a_call_that_writes_nothing_is_not_timed():
 
 
 def test_a_host_decoder_that_agrees_only_with_itself_is_caught(monkeypatch):
-    decode = formats.NF4.decode
-    monkeypatch.setattr(formats.NF4, "decode", lambda *arguments: -decode(*arguments))
+    scales = formats.NF4._scales
+    monkeypatch.setattr(formats.NF4, "_scales", lambda *arguments: -scales(*arguments))
     case = Dequantize(formats.NF4(), (16, 128), round_trip=True, dtype=FLOAT32)
     assert "the matrix that was quantized" in measure(case, NeverTimes(), 1e9)["failure"]
 

@@ -1,6 +1,12 @@
+import dataclasses
+import io
 import sys
 
-from cuquant.bench import peers
+import numpy as np
+import pytest
+
+from cuquant.bench import json_lines, peer_worker, peers
+from cuquant.bench.cases import cases
 
 PRELUDE = """
 import os, pathlib, sys, time
@@ -47,3 +53,20 @@ def test_missing_peers_are_listed_with_their_package(monkeypatch):
     assert report["peers"] == [
         {"peer": name, "failure": f"not installed (pip install {name})"} for name in ("bitsandbytes", "comfy-kitchen")
     ]
+
+
+def test_on_a_cpu_gguf_is_timed_only_where_it_is_exact(tmp_path, monkeypatch):
+    gguf = pytest.importorskip("gguf")
+    real = gguf.quants.dequantize
+
+    def one_bit_off_in_q8_0(data, kind):
+        return np.nextafter(real(data, kind), np.inf) if kind.name == "Q8_0" else real(data, kind)
+
+    small = [dataclasses.replace(case, shape=(4, 512)) for case in cases(gpu=False, ops=["dequantize"])]
+    monkeypatch.setattr(peer_worker, "cases", lambda gpu, ops: small)
+    monkeypatch.setattr(gguf.quants, "dequantize", one_bit_off_in_q8_0)
+    monkeypatch.setattr(sys, "stdin", io.StringIO("\n"))
+    peer_worker.main([str(tmp_path), "gguf", "cpu", "dequantize"])
+    rows = json_lines.read_appended(tmp_path / "rows")
+    assert ["us" in row for row in rows] == [True, False, True, True]
+    assert rows[1]["failure"].startswith("wrong result")

@@ -40,7 +40,10 @@ def test_losses_and_failures_are_shown(made_up):
     text = " ".join(report.text(made_up).split())
     assert "89% 3e-03 90% MISSED" in text
     assert "0.50x" in text
-    assert "FAILED, not timed: dequantize codebook8 4096x14336 bf16: wrong result: too large." in text
+    assert (
+        f"FAILED, not timed: dequantize {made_up['rows'][0]['variant']} 4096x14336 bf16: wrong result: too large."
+        in text
+    )
     assert "Peer bitsandbytes: not installed." in text
 
 

@@ -9,7 +9,8 @@ import cuquant
 from cuquant import formats
 from cuquant._cli import main
 from cuquant._runtime.dtypes import BFLOAT16
-from cuquant.bench import runner, timing
+from cuquant.bench import peers, runner, timing
+from cuquant.bench.cases import cases
 from cuquant.bench.workloads import Dequantize, MatmulInt4
 from tests.bench.fakes import EmulatedDevice
 from tests.emulator import emulated_gpu
@@ -21,7 +22,8 @@ def _small_cases(monkeypatch):
         Dequantize(formats.NF4(), (16, 128), dtype=BFLOAT16, target_share=0.9),
         MatmulInt4(1, (16, 128), dtype=BFLOAT16),
     ]
-    monkeypatch.setattr(runner, "cases", lambda gpu, ops: [case for case in table if case.op in ops])
+    for module in (runner, peers):
+        monkeypatch.setattr(module, "cases", lambda gpu, ops: [case for case in table if case.op in ops])
     monkeypatch.setattr(timing, "_HOST_COPY_BYTES", 1 << 16)
 
 
@@ -40,11 +42,17 @@ def test_without_a_gpu_it_says_that_the_timings_are_a_cpus_and_why(no_gpu, tmp_p
     assert main(["bench", "--op", "dequantize", "--peers", "--json", str(tmp_path / "out.json")]) == 0
     text = " ".join(capsys.readouterr().out.split())
     assert text.startswith("These are CPU timings of the NumPy path. No GPU is used: there is no NVIDIA driver")
-    assert "--peers needs a GPU" in text
     assert "target" not in text
     saved = json.loads((tmp_path / "out.json").read_text())
     assert (saved["gpu"], [row["op"] for row in saved["rows"]]) == (None, ["dequantize"])
     assert "unfinished" not in saved
+
+
+def test_on_a_cpu_a_missing_peer_is_listed_unasked(monkeypatch, capsys):
+    monkeypatch.setattr(peers, "cases", cases)
+    monkeypatch.setattr(peers, "find_spec", lambda module: None)
+    assert main(["bench", "--device", "cpu"]) == 0
+    assert "Peer bitsandbytes: not installed (pip install bitsandbytes)." in capsys.readouterr().out
 
 
 def test_a_wrong_result_fails_the_command_but_not_the_other_rows(monkeypatch, tmp_path, capsys):

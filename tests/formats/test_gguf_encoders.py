@@ -110,9 +110,11 @@ def test_zeros_decode_to_zeros(rng, name):
 
 @every_type
 def test_tiny_values_decode_to_small_numbers(rng, name):
+    """Rounding to a subnormal can double a scale, and so a value's distance from where its grid starts."""
     for scale in np.logspace(-45, -5, 41):
         x = normal(rng, 1024, F32, scale)
-        assert np.abs(decode(name, encode(name, x)) - x).max() <= np.abs(x).max()
+        farthest = np.ptp(x) if name in ("q4_1", "q5_1") else np.abs(x).max()
+        assert np.abs(decode(name, encode(name, x)) - x).max() <= farthest
 
 
 @pytest.mark.parametrize("name", [name for name in ENCODERS if name != "gguf_mxfp4"])
