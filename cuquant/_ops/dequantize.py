@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from cuquant._ops.convrot import plan_rotated_rows
 from cuquant._ops.host_decode import decode_on_host
 from cuquant._runtime import checks
 from cuquant._runtime.arguments import writes
@@ -29,6 +30,8 @@ def _runs_per_thread(format: Format, arrays: Mapping[str, Array], out: Array, ru
 
 
 def plan_dequantize(format: Format, arrays: Mapping[str, Array], out: Array) -> Launch:
+    if rotation := format.rotation_size():
+        return plan_rotated_rows(format, arrays, out.shape, rotation, out)
     run = VECTOR_BYTES // out.dtype.itemsize
     if not format.has_runs(out.shape, run):
         run = 1

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from cuquant._ops.convrot import plan_rotated_rows
 from cuquant._runtime.arguments import Struct, reads, writes
 from cuquant._runtime.array import VECTOR_BYTES, Array
 from cuquant._runtime.call import Call
@@ -23,11 +24,13 @@ _RUNS = 2  # a lookup is mostly a few rows, which should spread over many SMs
 
 def plan_embedding(format: Format, arrays: Mapping[str, Array], shape: Shape, indices: Array, out: Array) -> Launch:
     rows, columns = shape
+    chosen = Struct(f"ChosenRows<{CUDA_NAMES[indices.dtype]}>", (reads(indices), np.int64(rows), np.int64(columns)))
+    if rotation := format.rotation_size():
+        return plan_rotated_rows(format, arrays, shape, rotation, out, chosen)
     run = VECTOR_BYTES // out.dtype.itemsize
     if columns % run or not format.has_runs(shape, run):
         run = 1
     walk = in_order(indices.size, columns, run, _RUNS)
-    chosen = Struct(f"ChosenRows<{CUDA_NAMES[indices.dtype]}>", (reads(indices), np.int64(rows), np.int64(columns)))
     arguments = (format.decoder(arrays, shape), chosen, walk.struct, writes(out))
     return Launch("ops/embedding.cuh", f"embedding<{run}, {walk.runs}>", arguments, walk.blocks, THREADS)
 

@@ -1,0 +1,119 @@
+"""8-bit floats, with a scale for the tensor, for each row or for each tile."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from cuquant._runtime.arguments import Struct
+from cuquant._runtime.array import Array
+from cuquant._runtime.dtypes import E4M3, E5M2, UINT8, DType, listed
+from cuquant.formats._base import Floats, Shape
+from cuquant.formats._nvfp4_encoders import _in_own_dtype, _rounded
+from cuquant.formats._scaled_bytes import WHOLE_ROW, WHOLE_TENSOR, ScaledBytes, Tile, tile_length
+
+__all__ = ["FP8"]
+
+
+class _Kind(NamedTuple):
+    dtype: DType
+    largest: np.float32
+    values: Floats
+
+
+def _kind(dtype: DType, largest: int) -> _Kind:
+    with np.errstate(invalid="ignore"):
+        return _Kind(dtype, np.float32(largest), np.arange(256, dtype=np.uint8).view(dtype).astype(np.float32))
+
+
+_KINDS = {"e4m3": _kind(E4M3, 448), "e5m2": _kind(E5M2, 57344)}
+_TILES = {"tensor": WHOLE_TENSOR, "row": WHOLE_ROW}
+
+
+def _comfyui_scale(largest: Floats, top: np.float32, dtype: DType) -> tuple[Floats, Floats]:
+    scale = np.maximum(_in_own_dtype(largest / top, dtype), np.float32(2**-127))  # whose reciprocal is finite
+    return scale, _in_own_dtype(1 / scale, dtype)
+
+
+def _compressed_tensors_scales(largest: Floats, top: np.float32, dtype: DType) -> tuple[NDArray[Any], NDArray[Any]]:
+    wanted = largest / top
+    scales = wanted.astype(dtype)
+    scales[scales == 0] = ml_dtypes.finfo(dtype).eps  # type: ignore[no-untyped-call,unused-ignore]
+    # A subnormal scale can round so far down that it would clip a third off the row's largest values.
+    scales.view(f"u{dtype.itemsize}")[scales.astype(np.float32) < wanted - wanted / 16] += 1
+    return scales, scales
+
+
+def _transformers_scales(largest: Floats, top: np.float32) -> tuple[Floats, Floats]:
+    factors = np.where(largest == 0, np.float32(1), np.minimum(1 / largest * top, np.finfo(np.float32).max))
+    return 1 / factors, factors
+
+
+@dataclass(frozen=True)
+class FP8(ScaledBytes):
+    """`kind` is "e4m3" or "e5m2". `per` says what shares a scale: "tensor", "row" or a tile `(rows, columns)`.
+
+    The last tiles may be ragged. `quantize` follows ComfyUI for a tensor, compressed-tensors for rows and
+    transformers for tiles.
+    """
+
+    kind: str = "e4m3"
+    per: str | tuple[int, int] = "tensor"
+
+    name = "fp8"
+
+    def __post_init__(self) -> None:
+        if str(self.kind).lower() not in _KINDS:
+            raise ValueError(f"kind must be {listed(list(_KINDS))}, got {self.kind!r}")
+        object.__setattr__(self, "kind", str(self.kind).lower())
+        per: Any = self.per
+        if isinstance(per, str) and per.lower() in _TILES:
+            per = per.lower()
+        elif isinstance(per, tuple | list) and len(per) == 2:
+            per = tile_length(per[0], "per's rows"), tile_length(per[1], "per's columns")
+        else:
+            error = ValueError if isinstance(per, str | tuple | list) else TypeError
+            raise error(f"per must be tensor, row or a tile (rows, columns), got {per!r}")
+        object.__setattr__(self, "per", per)
+
+    @classmethod
+    def variants(cls) -> tuple[Self, ...]:
+        return cls(), cls("e5m2", "row"), cls("e4m3", (128, 128))
+
+    @property
+    def tile(self) -> Tile:
+        return _TILES[self.per] if isinstance(self.per, str) else Tile(*self.per)
+
+    @property
+    def code_dtypes(self) -> tuple[DType, ...]:
+        return _KINDS[self.kind].dtype, UINT8
+
+    def _numbers(self, codes: NDArray[Any]) -> Floats:
+        return _KINDS[self.kind].values.take(codes.view(np.uint8), mode="wrap")  # "wrap" skips the bounds check
+
+    def _scales(self, largest: Floats, dtype: DType) -> tuple[NDArray[Any], NDArray[Any]]:
+        top = _KINDS[self.kind].largest
+        if self.per == "tensor":
+            return _comfyui_scale(largest, top, dtype)
+        if self.per == "row":
+            return _compressed_tensors_scales(largest, top, dtype)
+        return _transformers_scales(largest, top)
+
+    def _codes(self, values: Floats, factors: Floats, dtype: DType) -> NDArray[Any]:
+        if self.per == "tensor":
+            scaled = _rounded(values * factors, dtype)
+        elif self.per == "row":
+            scaled = _rounded(values / factors, dtype) + np.float32(0)  # its zero point turns -0 into +0
+        else:
+            scaled = values * factors
+        top = _KINDS[self.kind].largest
+        clipped: Floats = np.clip(scaled, -top, top)
+        return clipped
+
+    def decoder(self, arrays: Mapping[str, Array], shape: Shape) -> Struct:
+        return self._struct(f"FP8<{self.kind.upper()}, {{}}>", "formats/fp8.cuh", arrays, shape)

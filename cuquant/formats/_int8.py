@@ -1,0 +1,136 @@
+"""Signed bytes: with scales as ComfyUI and compressed-tensors store them, and as bitsandbytes' LLM.int8."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from cuquant._runtime import checks
+from cuquant._runtime.arguments import Struct
+from cuquant._runtime.array import Array
+from cuquant._runtime.dtypes import FLOAT32, INT8, DType
+from cuquant.formats._base import Floats, HostArrays, Shape, Stored
+from cuquant.formats._nvfp4_encoders import _in_own_dtype, _rounded
+from cuquant.formats._rotation import rotate, rotation_size
+from cuquant.formats._scaled_bytes import WHOLE_ROW, WHOLE_TENSOR, ScaledBytes, Tile, tile_length
+
+__all__ = ["Int8", "LLMInt8"]
+
+_LARGEST_CODE = np.float32(127)
+
+
+class _SignedBytes(ScaledBytes):
+    @property
+    def code_dtypes(self) -> tuple[DType, ...]:
+        return (INT8,)
+
+    def _numbers(self, codes: NDArray[Any]) -> Floats:
+        return codes.astype(np.float32)
+
+
+@dataclass(frozen=True)
+class Int8(_SignedBytes):
+    """Signed bytes with a scale for each row, for each `group_size` of a row, or for the whole tensor.
+
+    The last group of a row may be short. With `rotation`, a power of 4, each run of that many columns is stored
+    after `convrot`, and decoding undoes that. `quantize` follows ComfyUI's rule.
+    """
+
+    group_size: int | None = None
+    per_tensor: bool = False
+    rotation: int | None = None
+
+    name = "int8"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "per_tensor", checks.flag(self.per_tensor, "per_tensor"))
+        if self.group_size is not None:
+            object.__setattr__(self, "group_size", tile_length(self.group_size, "group_size"))
+            if self.per_tensor:
+                raise ValueError(f"group_size must be None if per_tensor is set, got {self.group_size}")
+        if self.rotation is not None:
+            object.__setattr__(self, "rotation", rotation_size(self.rotation, "rotation"))
+
+    @classmethod
+    def variants(cls) -> tuple[Self, ...]:
+        return cls(), cls(128), cls(per_tensor=True), cls(rotation=256)
+
+    @property
+    def tile(self) -> Tile:
+        return WHOLE_TENSOR if self.per_tensor else Tile(1, self.group_size)
+
+    def rotation_size(self) -> int | None:
+        return self.rotation
+
+    def stored(self, shape: Shape) -> dict[str, Stored]:
+        stored = super().stored(shape)
+        if shape[-1] % (self.rotation or 1):
+            raise ValueError(f"a rotated weight's rows must be a multiple of {self.rotation} long, got shape {shape}")
+        return stored
+
+    def _to_encode(self, rows: NDArray[Any]) -> Floats:
+        if self.rotation is None:
+            return super()._to_encode(rows)
+        rotated: Floats = _in_own_dtype(rotate(rows, self.rotation), rows.dtype)
+        return rotated
+
+    def _scales(self, largest: Floats, dtype: DType) -> tuple[NDArray[Any], NDArray[Any]]:
+        if not np.isfinite(largest).all():
+            raise ValueError(f"x must stay finite in float32 when it is rotated for {self}, but it overflows")
+        scales = np.maximum(largest / _LARGEST_CODE, np.float32(1e-30))
+        divisors = scales.astype(dtype)
+        divisors[divisors == 0] = ml_dtypes.finfo(dtype).tiny  # type: ignore[no-untyped-call,unused-ignore]
+        return scales, divisors
+
+    def _codes(self, values: Floats, factors: Floats, dtype: DType) -> NDArray[Any]:
+        codes: Floats = np.clip(np.rint(_rounded(values / factors, dtype)), -128, 127)
+        return codes
+
+    def decode(self, arrays: HostArrays, shape: Shape, start: int, stop: int) -> Floats:
+        values = super().decode(arrays, shape, start, stop)
+        return values if self.rotation is None else rotate(values, self.rotation)
+
+    def decoder(self, arrays: Mapping[str, Array], shape: Shape) -> Struct:
+        return self._struct("Int8<{}>", "formats/int8.cuh", arrays, shape)
+
+
+@dataclass(frozen=True)
+class LLMInt8(_SignedBytes):
+    """bitsandbytes' LLM.int8. `scales` is its SCB: each row's largest magnitude, which code 127 stands for."""
+
+    name = "llm_int8"
+
+    @property
+    def tile(self) -> Tile:
+        return WHOLE_ROW
+
+    def stored(self, shape: Shape) -> dict[str, Stored]:
+        stored = super().stored(shape)
+        return stored | {"scales": Stored((FLOAT32,), shape[:-1] or (1,), other_shapes=(stored["scales"].shape,))}
+
+    def _scales(self, largest: Floats, dtype: DType) -> tuple[NDArray[Any], NDArray[Any]]:
+        if not np.isfinite(largest * _LARGEST_CODE).all():
+            raise ValueError(
+                f"x must be within 2.6e36 for {self}, which multiplies by 127 before it divides, got {largest.max():g}"
+            )
+        return largest, largest
+
+    def _codes(self, values: Floats, factors: Floats, dtype: DType) -> NDArray[Any]:
+        # Both sides are raised by a power of two where the reciprocal would overflow.
+        lift = np.where(factors < 2**-100, np.float32(2**64), np.float32(1))
+        multipliers = np.where(factors == 0, np.float32(0), 1 / (factors * lift) * _LARGEST_CODE)
+        codes: Floats = np.rint(values * lift * multipliers)
+        return codes
+
+    def decode(self, arrays: HostArrays, shape: Shape, start: int, stop: int) -> Floats:
+        values = super().decode(arrays, shape, start, stop)
+        values *= 1 / _LARGEST_CODE
+        return values
+
+    def decoder(self, arrays: Mapping[str, Array], shape: Shape) -> Struct:
+        return self._struct("LLMInt8<{}>", "formats/int8.cuh", arrays, shape)

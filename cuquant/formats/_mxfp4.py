@@ -1,0 +1,125 @@
+"""MXFP4: E2M1 codes, with a power of two for each 32 of a row."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cuquant._runtime.arguments import Struct, reads_bytes
+from cuquant._runtime.array import Array
+from cuquant._runtime.dtypes import E8M0, UINT8, listed
+from cuquant._runtime.threads import for_each
+from cuquant.formats._base import Floats, Format, HostArrays, Shape, Stored, slabs
+from cuquant.formats._nibbles import look_up_pairs, pack_nibbles, pair_table
+from cuquant.formats._nvfp4_encoders import to_e2m1
+from cuquant.formats._tables import E2M1_VALUES
+
+__all__ = ["MXFP4"]
+
+BLOCK = 32
+_BIAS = 127
+_SCALES = np.arange(256, dtype=np.uint8).view(E8M0).astype(np.float32)
+_PAIRS = pair_table(E2M1_VALUES.values, high_first=False)
+_MIDPOINTS = (E2M1_VALUES.values[:7] + E2M1_VALUES.values[1:8]) / 2
+
+
+class _Rule(NamedTuple):
+    exponents: Callable[[Floats], NDArray[Any]]  # of the scales, from each block's largest magnitude
+    codes: Callable[[Floats], NDArray[np.uint8]]
+
+
+def _exponents(largest: Floats, *, round_up_from: float = 2) -> NDArray[Any]:
+    """Puts the largest magnitude in [4, 8), or half as high if its significand reaches `round_up_from`."""
+    half_significand, exponent = np.frexp(largest)
+    return np.where(largest == 0, -_BIAS, exponent - 3 + (half_significand >= round_up_from / 2))
+
+
+def _modelopt_exponents(largest: Floats) -> NDArray[Any]:
+    """Its logarithm is a float32, which decides the cases just above a power of two."""
+    exponents: Floats = np.ceil(np.log2(largest / np.float32(6), dtype=np.float64).astype(np.float32))
+    return exponents
+
+
+def _modelopt_codes(values: Floats) -> NDArray[np.uint8]:
+    """A tie goes toward zero, and zero counts as negative."""
+    codes: NDArray[np.uint8] = (np.searchsorted(_MIDPOINTS, np.abs(values)) + 8 * (values <= 0)).astype(np.uint8)
+    return codes
+
+
+_RULES = {
+    "torchao": _Rule(_exponents, to_e2m1),
+    "modelopt": _Rule(_modelopt_exponents, _modelopt_codes),
+    "compressed-tensors": _Rule(
+        lambda largest: _exponents(largest, round_up_from=1.75),
+        lambda values: to_e2m1(values + np.float32(0)),  # its zero point turns -0 into +0
+    ),
+}
+
+
+@dataclass(frozen=True)
+class MXFP4(Format):
+    """E2M1 nibbles, the even column low, with an E8M0 scale for each 32 of a row.
+
+    `convention` ("torchao", "modelopt" or "compressed-tensors") picks how `quantize` rounds. All decode alike.
+    """
+
+    convention: str = "torchao"
+
+    name = "mxfp4"
+
+    def __post_init__(self) -> None:
+        convention = str(self.convention).lower().replace("_", "-")
+        if convention not in _RULES:
+            raise ValueError(f"convention must be {listed(list(_RULES))}, got {self.convention!r}")
+        object.__setattr__(self, "convention", convention)
+
+    @classmethod
+    def variants(cls) -> tuple[Self, ...]:
+        return tuple(map(cls, _RULES))
+
+    def stored(self, shape: Shape) -> dict[str, Stored]:
+        if not shape or shape[-1] % BLOCK:
+            raise ValueError(f"an MXFP4 weight's rows must be a multiple of {BLOCK} long, got shape {shape}")
+        scales = (*shape[:-1], shape[-1] // BLOCK)
+        return {
+            "data": Stored((UINT8,), (*shape[:-1], shape[-1] // 2), other_shapes=((*scales, BLOCK // 2),)),
+            "scales": Stored((UINT8, E8M0), scales),
+        }
+
+    def tame(self, arrays: HostArrays) -> None:
+        scales = arrays["scales"].view(np.uint8)
+        scales[...] = _BIAS - 6 + scales % 4
+
+    def encode(self, x: NDArray[Any]) -> dict[str, NDArray[Any]]:
+        rule, blocks = _RULES[self.convention], x.reshape(-1, BLOCK)
+        data, scales = np.empty((len(blocks), BLOCK // 2), np.uint8), np.empty(len(blocks), np.uint8)
+
+        def encode_slab(span: tuple[int, int]) -> None:
+            slab = slice(span[0] // BLOCK, span[1] // BLOCK)
+            values = blocks[slab].astype(np.float32)
+            scales[slab] = np.maximum(rule.exponents(np.abs(values).max(axis=1)) + _BIAS, 0)
+            data[slab] = pack_nibbles(rule.codes(values / _SCALES[scales[slab], None]), high_first=False)
+
+        for_each(encode_slab, slabs(x.size, BLOCK))
+        stored = self.stored(x.shape)
+        return {"data": data.reshape(stored["data"].shape), "scales": scales.reshape(stored["scales"].shape)}
+
+    def granule(self, shape: Shape) -> int:
+        return BLOCK
+
+    def decode(self, arrays: HostArrays, shape: Shape, start: int, stop: int) -> Floats:
+        blocks = slice(start // BLOCK, stop // BLOCK)
+        values = look_up_pairs(_PAIRS, arrays["data"].reshape(-1, BLOCK // 2)[blocks])
+        values *= _SCALES[arrays["scales"].reshape(-1, 1)[blocks].view(np.uint8)]
+        return values.reshape(-1)
+
+    def decoder(self, arrays: Mapping[str, Array], shape: Shape) -> Struct:
+        fields = (reads_bytes(arrays["data"]), E2M1_VALUES, reads_bytes(arrays["scales"]), np.int64(shape[-1] // 2))
+        return Struct("MXFP4", fields, "formats/mxfp4.cuh")
+
+    def has_runs(self, shape: Shape, length: int) -> bool:
+        return BLOCK % length == 0
