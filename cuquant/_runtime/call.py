@@ -114,7 +114,7 @@ class Call:
                 for name, array in self.arrays.items()
             )
         )
-        result.target = out if out is not None and serves else self._empty(result.shape, result.dtype)
+        result.target = out if out is not None and serves else self.temporary(result.shape, result.dtype)
         return result.target
 
     def packed(self, array: Array) -> Array:
@@ -122,9 +122,14 @@ class Call:
         return array if array.is_packed() else self.copy_of(array)
 
     def copy_of(self, array: Array) -> Array:
-        copy = self._empty(array.shape, array.dtype)
+        copy = self.temporary(array.shape, array.dtype)
         self._copy(array, copy)
         return copy
+
+    def temporary(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        """A new packed array, held until the call ends so that the allocator cannot hand it out again meanwhile."""
+        self._temporaries.append(self._first.library.empty(shape, dtype, self.device))
+        return self._temporaries[-1]
 
     def launch(self, launch: kernels.Launch) -> None:
         assert self.device is not None
@@ -150,11 +155,6 @@ class Call:
             return self._first.library.export(result.target)
         result.array.library.mark_written(result.array)
         return result.out
-
-    def _empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
-        # Held until the call ends, so that the allocator cannot hand the memory out again meanwhile.
-        self._temporaries.append(self._first.library.empty(shape, dtype, self.device))
-        return self._temporaries[-1]
 
     def _copy(self, source: Array, target: Array) -> None:
         if self.device is None:
