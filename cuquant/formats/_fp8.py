@@ -41,17 +41,16 @@ def _comfyui_scale(largest: Floats, top: np.float32, dtype: DType) -> tuple[Floa
 
 
 def _compressed_tensors_scales(largest: Floats, top: np.float32, dtype: DType) -> tuple[NDArray[Any], NDArray[Any]]:
-    wanted = largest / top
-    scales = wanted.astype(dtype)
-    scales[scales == 0] = ml_dtypes.finfo(dtype).eps  # type: ignore[no-untyped-call,unused-ignore]
-    # A subnormal scale can round so far down that it would clip a third off the row's largest values.
-    scales.view(f"u{dtype.itemsize}")[scales.astype(np.float32) < wanted - wanted / 16] += 1
+    scales = (largest / top).astype(dtype)
+    scales[largest == 0] = ml_dtypes.finfo(dtype).eps  # type: ignore[no-untyped-call,unused-ignore]
+    # A subnormal scale can round so far down that it would clip the row's largest values, or lose the row.
+    scales.view(f"u{dtype.itemsize}")[scales.astype(np.float32) * top < largest - largest / 16] += 1
     return scales, scales
 
 
 def _transformers_scales(largest: Floats, top: np.float32) -> tuple[Floats, Floats]:
     factors = np.where(largest == 0, np.float32(1), np.minimum(1 / largest * top, np.finfo(np.float32).max))
-    return 1 / factors, factors
+    return np.reciprocal(factors), factors
 
 
 @dataclass(frozen=True)
