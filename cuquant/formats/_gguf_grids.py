@@ -115,7 +115,7 @@ class IQ1_M(_Shifted):
     def unpack(self, blocks: Bytes) -> Unpacked:
         high, scales = field(blocks, 32, 4, 1, 32), _words(blocks, 48, "<u2", 4)
         # The float16 is dealt out over the top nibbles of the four words of scales.
-        scale = half(pack_nibbles(blocks[:, 49::2] >> 4, high_first=False), 0)
+        scale = half(pack_nibbles(blocks[:, 49::2] >> np.uint8(4), high_first=False), 0)
         codes = self.eighths(_indices(blocks[:, :32], high & 7), high >> 3)
         return Unpacked(codes, _odd_multiples(scale, _quarters(scales, 3), 1 / 8))
 

@@ -97,7 +97,8 @@ struct Q6_K : GGUFBlocks<256, 210, UnsignedBytes<32>> {
 
     template <int N> DEVICE Loaded<N> load(At at) const { return {locate(at), locate(at), locate(at), locate(at)}; }
     template <int N> DEVICE Run<N, 8> arrange(const Loaded<N>& loaded, const Shared&) const {
-        const f32 scale = byte_to_float(loaded.scale.word() ^ 0x80, 0, 128);
+        // The compiler would move a plain `^` up to the load, where it would hold back the next run's loads.
+        const f32 scale = byte_to_float(mask_and_flip(loaded.scale.word(), 0xff, 0x80), 0, 128);
         return {loaded.low.under(loaded.high), exact_mul(loaded.block_scale.half(), scale)};
     }
 };

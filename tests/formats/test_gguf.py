@@ -100,7 +100,7 @@ def test_any_bytes_decode_as_in_gguf(device, rng, name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_one_weight_at_a_time(device, rng, monkeypatch, name):
-    """No shape forces runs of one, but the matmul takes them when its activations are misaligned."""
+    """No shape forces runs of one, but the decoders' contract has them."""
     monkeypatch.setattr(GGUFBlocks, "has_runs", lambda self, shape, length: length == 1)
     w = of_blocks(name, random_bytes(rng, 5, resolve(name).block_bytes))
     assert_same(decoded(device, w), reference.decode(w))
@@ -132,6 +132,15 @@ def test_a_strided_view_of_more_rows_than_a_grid_has_in_y(device):
     assert_same(
         device.get(cuquant.dequantize(device.move(w, "strided"), dtype=BF16)), rounded(reference.decode(w), BF16)
     )
+
+
+@pytest.mark.devices("sm_90", "gpu", gpu_marks=["large"])
+def test_a_row_past_2_to_the_32_weights(device, rng):
+    rows, last = 2**24 + 1, of_blocks("iq1_s", random_bytes(rng, 1, 50))
+    data = device.zeros((rows, 50), np.uint8)
+    device.write(data[-1:], last.arrays["data"])
+    result = cuquant.embedding(device.put(np.array([rows - 1])), QTensor("iq1_s", (rows, 256), data=data))
+    assert_same(device.get(result), reference.decode(last))
 
 
 @pytest.mark.parametrize("name", NAMES)
