@@ -40,17 +40,18 @@ def _code_fields(unrounded: Floats, bits: int) -> list[Bytes]:
 def _centred(x: Floats, bits: int) -> Bytes:
     zero = 2 ** (bits - 1)
     scales = (_at(x, np.abs(x).argmax(axis=1)) + 0) / -zero  # adding 0 turns -0 into 0
-    return join(halves(scales, x), *_code_fields(x * reciprocal(scales) + (zero + 0.5), bits))
+    return join(halves(scales, x), *_code_fields(x * reciprocal(scales) + np.float32(zero + 0.5), bits))
 
 
 def _from_least(x: Floats, bits: int) -> Bytes:
     least = _at(x, x.argmin(axis=1))
-    scales = (_largest(x) - least) / (2**bits - 1)
-    return join(halves(scales, x), halves(least, x), *_code_fields((x - least) * reciprocal(scales) + 0.5, bits))
+    scales = (_largest(x) - least) / np.float32(2**bits - 1)
+    unrounded = (x - least) * reciprocal(scales) + np.float32(0.5)
+    return join(halves(scales, x), halves(least, x), *_code_fields(unrounded, bits))
 
 
 def _q8_0(x: Floats) -> Bytes:
-    scales = _largest(np.abs(x)) / 127
+    scales = _largest(np.abs(x)) / np.float32(127)
     stored, quotients = halves(scales, x), x * reciprocal(scales)
     # Halves go away from zero. Adding a whole half would also carry the float just below one up to 1.
     quotients += ((quotients.view(np.int32) & -(2**31)) | _BELOW_HALF.view(np.int32)).view(np.float32)

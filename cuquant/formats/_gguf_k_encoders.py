@@ -50,7 +50,8 @@ def _at_best(merits: Floats, *candidates: Floats) -> list[Floats]:
 def _peaks(columns: Floats) -> Floats:
     """Each column's value of largest magnitude."""
     least, greatest = columns.min(axis=0), columns.max(axis=0)
-    return np.where(greatest > -least, greatest, least)
+    peaks: Floats = np.where(greatest > -least, greatest, least)
+    return peaks
 
 
 def _block_scales(scales: Floats, x: Floats, multiple: int) -> tuple[NDArray[np.float16], Floats]:
@@ -91,7 +92,7 @@ def _fit_offset(
     columns = _as_columns(x, size)
     least = np.minimum(columns.min(axis=0), 0)  # a depth cannot be negative
     spans = columns.max(axis=0) - least
-    halves(_peaks(_as_columns(least, 256 // size)) / scale_top, x)  # now, before anything can overflow
+    halves(_peaks(_as_columns(least, 256 // size)) / np.float32(scale_top), x)  # now, before anything can overflow
     unit, codes = columns - least, np.empty_like(columns)
     unit *= reciprocal(spans)
     sums, products, squares = np.empty((3, len(grids), len(spans)), np.float32)

@@ -18,7 +18,7 @@ def join(*fields: NDArray[Any]) -> Bytes:
 
 def bit_field(codes: Bytes, *, bits: int, stride: int, shift: int = 0) -> Bytes:
     """`bits` bits of each code, from `shift` up: `stride` codes go lowest in as many bytes, the next above them."""
-    layers = (codes >> shift & (1 << bits) - 1).reshape(-1, 8 // bits, stride)
+    layers: NDArray[Any] = (codes >> shift & (1 << bits) - 1).reshape(-1, 8 // bits, stride)
     packed = layers[:, 0]
     for layer in range(1, 8 // bits):
         packed = packed | layers[:, layer] * np.uint8(1 << bits * layer)
@@ -43,6 +43,6 @@ def halves(scales: Floats, x: Floats) -> NDArray[np.float16]:
 
 def reciprocal(divisors: Floats) -> Floats:
     """Or 0, where it would be infinite: the divisor is then far below the least scale that can be stored."""
-    result = 1 / divisors
+    result = np.float32(1) / divisors
     result[np.isinf(result)] = 0
     return result
