@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cuquant._ops.quantize_plans import PLANS, encoded_arrays, plan_quantize
+from cuquant._ops.quantize_plans import QUANTIZERS, encoded_arrays, plan_quantize
 from cuquant._runtime.array import Array
 from cuquant._runtime.call import Call
 from cuquant._runtime.dtypes import FLOATS, listed
@@ -35,16 +35,16 @@ def _quantize_on_host(format: Format, x: Array, call: Call) -> QTensor:
 
 
 def _quantize_on_device(format: Format, x: Array, call: Call) -> QTensor:
-    if type(format) not in PLANS:
+    if type(format) not in QUANTIZERS:
         raise ValueError(
             f"x must be on the host to be quantized to {format.name}, got an array on {x.device_name}: copy it there "
-            f"and move the result back with .to(), or choose {listed(sorted(known.name for known in PLANS))}"
+            f"and move the result back with .to(), or choose {listed(sorted(known.name for known in QUANTIZERS))}"
         )
     results = {
         name: call.result(*array, None, None) for name, array in encoded_arrays(format, x.shape, x.dtype).items()
     }
     arrays = {name: call.target(result) for name, result in results.items()}
-    for launch in plan_quantize(format, call.packed(x), arrays, call._empty):
+    for launch in plan_quantize(format, call.packed(x), arrays, call.temporary):
         call.launch(launch)
     w = QTensor(format, x.shape, dtype=x.dtype, **dict(zip(arrays, call.finish(), strict=True)))
     w._stored_dtypes = {name: result.dtype for name, result in results.items()}  # CuPy holds 8-bit floats as bytes

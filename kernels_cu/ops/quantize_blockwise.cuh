@@ -35,7 +35,8 @@ template <int BITS_> struct NearestEntry {
         }
         const auto packed = pack_run<BITS>(values, [&](f32 value) {
             const f32* ranked = shared.entry;
-#pragma unroll
+            // Unrolled, sixteen searches of 256 entries take nearly all of sm_120's registers.
+#pragma unroll (BITS == 4 ? BITS : 1)
             for (int half = ENTRIES / 2; half > 0; half /= 2) {
                 if (exact_less(ranked[half - 1], value)) ranked += half;
             }

@@ -24,21 +24,16 @@ template <class T> struct NVFP4Rule {
         bool divides;  // by the operand, or else multiplies
     };
 
-    // Rounded to the weight's dtype, unless that would lose the tensor: float16 holds few global scales.
-    static DEVICE f32 in_own_dtype(f32 value) {
-        const f32 rounded = rounded_to<T>(value);
-        const u32 error = magnitude_bits(exact_add(rounded, exact_negate(value)));
-        return error <= magnitude_bits(exact_mul(value, 0.0625f)) ? rounded : value;
-    }
     static DEVICE u32 to_e4m3(f32 scale) { return to_small_float_code<3, -6>(fminf(scale, LARGEST_SCALE)); }
 
     DEVICE f32 global_scale_for(f32 largest) const {
         if (convention != COMPRESSED_TENSORS) {
             const f32 global = exact_div(largest, LARGEST);
-            return convention == COMFYUI ? in_own_dtype(global) : global;
+            return convention == COMFYUI ? in_own_dtype<T>(global) : global;
         }
         if (is_zero(largest)) return 1.0f;
-        return at_most(in_own_dtype(exact_mul(in_own_dtype(exact_div(1.0f, largest)), LARGEST)), 0x1.fffffep127f);
+        const f32 reciprocal = in_own_dtype<T>(exact_div(1.0f, largest));
+        return at_most(in_own_dtype<T>(exact_mul(reciprocal, LARGEST)), 0x1.fffffep127f);
     }
     DEVICE f32 scale_for(f32 largest, f32 global) const {
         if (convention == MODELOPT) {
@@ -46,7 +41,7 @@ template <class T> struct NVFP4Rule {
         }
         const f32 sixth = exact_div(largest, LARGEST_CODE);
         if (convention == COMPRESSED_TENSORS) {
-            const f32 scale = exact_mul(global, in_own_dtype(sixth));
+            const f32 scale = exact_mul(global, in_own_dtype<T>(sixth));
             return to_e4m3(scale) == 0 ? 0.125f : scale;
         }
         const f32 scale = at_least(exact_div(sixth, global), convention == TORCHAO ? 0x1p-6f : 0.0f);

@@ -19,6 +19,14 @@ DEVICE bool is_zero(f32 value) { return magnitude_bits(value) == 0; }
 
 template <class T> DEVICE f32 rounded_to(f32 value) { return to_float(from_float<T>(value)); }
 
+// Rounded to T, unless that would change it by more than a sixteenth, as it may at the ends of float16's range.
+template <class T> DEVICE f32 in_own_dtype(f32 value) {
+    if constexpr (is_same<T, f32>) return value;
+    const f32 rounded = rounded_to<T>(value);
+    const u32 error = magnitude_bits(exact_fma(value, -1.0f, rounded));
+    return error <= magnitude_bits(exact_mul(value, 0.0625f)) ? rounded : value;
+}
+
 // Converting in pairs is several times faster than singly.
 template <class T> DEVICE void round_run_to(RunValues& values) {
     if constexpr (!is_same<T, f32>) {

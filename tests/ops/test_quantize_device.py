@@ -6,7 +6,8 @@ import pytest
 
 import cuquant
 from cuquant import formats
-from cuquant._ops.quantize_plans import PLANS
+from cuquant._ops import quantize_launch, quantize_plans
+from cuquant._ops.quantize_plans import QUANTIZERS
 from tests.support import reference, vectors
 from tests.support.compare import BF16, F16, F32, FLOATS, assert_same
 from tests.support.devices import CUDA
@@ -18,11 +19,12 @@ every_architecture = pytest.mark.devices(*CUDA)
 
 CONVENTIONS = formats.NVFP4.variants()
 COMFYUI = formats.NVFP4("comfyui")
-RULES = [formats.NF4(), formats.FP4(32), formats.Int4(32), *CONVENTIONS]
+ROTATED, ONE_SCALE = formats.Int8(rotation=64), formats.Int8(per_tensor=True)
+RULES = [formats.NF4(), formats.FP4(32), formats.Int4(32), formats.Int8(), ROTATED, *CONVENTIONS]
 WITH_INPUT = [
     name
     for name in vectors.WEIGHTS
-    if (vector := vectors.load(name)).input is not None and type(vector.format) in PLANS
+    if (vector := vectors.load(name)).input is not None and type(vector.format) in QUANTIZERS
 ]
 
 
@@ -56,6 +58,17 @@ def test_gives_the_peers_bytes(device, name):
         assert_same(w.arrays[key].ravel(), vector.arrays[key].ravel())
 
 
+@pytest.mark.parametrize(
+    ("name", "format"),
+    [("rows", formats.Int8()), ("scalar", ONE_SCALE)],
+)
+def test_gives_comfyuis_int8_bytes(device, name, format):
+    vector = vectors.read(f"int8_comfy_{name}")
+    w = fetched(device, vector["input"], format)
+    assert_same(w.arrays["data"], vector["layer.weight"])
+    assert_same(w.arrays["scales"], vector["layer.weight_scale"])
+
+
 @pytest.mark.devices("sm_90", "gpu", gpu_marks=["sanitize"])
 @pytest.mark.parametrize(
     ("format", "shape", "dtype", "kernels"),
@@ -64,6 +77,10 @@ def test_gives_the_peers_bytes(device, name):
         (formats.FP4(32, nested=True), (67, 131), F32, ["quantize", "sum_scales", "centre_scales", "quantize"]),
         (formats.Int4(), (19, 131), F16, ["quantize"]),
         (formats.Int4(7), (19, 131), BF16, ["quantize", "quantize_int4_across_groups"]),
+        (formats.Int8(), (19, 131), F16, ["quantize"]),
+        (formats.Int8(), (3, 4099), BF16, ["quantize"]),
+        (ONE_SCALE, (37, 131), F32, ["largest_magnitude", "largest_magnitude", "quantize"]),
+        (formats.Int8(48, rotation=64), (2, 3, 320), BF16, ["convrot", "quantize"]),
         (COMFYUI, (131, 37), BF16, ["largest_magnitude", "largest_magnitude", "quantize"]),
         (formats.NVFP4(), (5, 80), F16, ["largest_magnitude", "quantize"]),
     ],
@@ -85,29 +102,62 @@ def test_a_mean_of_more_scales_than_threads(device, rng):
 
 
 @pytest.mark.parametrize("group_size", [1, 2, 6, 24, 33, 48, 128, 1000, 2**31 - 1, None])
-@pytest.mark.parametrize("format", [formats.Int4])
+@pytest.mark.parametrize("format", [formats.Int4, formats.Int8])
 def test_any_group_size(device, rng, format, group_size):
     for shape in ((3, 1), (2, 3, 257), (3, 2080)):
         assert_hosts_bytes(device, uneven(rng, shape, F16), format(group_size))
 
 
-@pytest.mark.parametrize("format", [formats.Int4(None)], ids=str)
+@pytest.mark.parametrize("format", [formats.Int4(None), formats.Int8(), ONE_SCALE], ids=str)
 @pytest.mark.parametrize("columns", [4096, 4112, 16384, 20491])
 def test_the_largest_value_may_be_anywhere_in_a_long_row(device, rng, format, columns):
     places = np.linspace(0, columns - 1, 11).astype(int)
     x = normal(rng, (len(places), columns), BF16)
     x[np.arange(len(places)), places] = -9
     assert_hosts_bytes(device, x, format)
-    device.assert_launched("quantize")
+    assert device.kernels.count("quantize") == 1
+
+
+@pytest.mark.parametrize(
+    "format", [formats.Int8(rotation=4), formats.Int8(8, rotation=4), formats.Int8(None, True, 4)], ids=str
+)
+def test_rotation_in_several_slabs(device, rng, monkeypatch, format):
+    monkeypatch.setattr(quantize_plans, "_ROTATED_VALUES", 50)
+    for loudest in (0, 5, 10):
+        x = normal(rng, (11, 20), BF16)
+        x[loudest] *= 9
+        assert_hosts_bytes(device, x, format)
+    assert device.kernels.count("quantize") == 3 * 3
+
+
+@pytest.mark.parametrize(("columns", "blocks"), [(2048, 2), (4096, 3), (5003, 5)])
+def test_many_rows_share_a_block(device, rng, monkeypatch, columns, blocks):
+    monkeypatch.setattr(quantize_launch, "_RUNS_TO_FILL_A_CARD", 0)
+    assert_hosts_bytes(device, uneven(rng, (9, columns), BF16), formats.Int8())
+    assert [launch.geometry.blocks for launch in device.launches] == [blocks]
+
+
+@pytest.mark.devices("sm_90")
+@pytest.mark.parametrize("columns", [4096, 14336])
+def test_rows_of_activations_are_read_once_in_wide_loads(device, rng, columns):
+    x = normal(rng, (4, columns), BF16)
+    with device.gpu.counting():
+        cuquant.quantize(device.put(x), "int8")
+    (launch,) = device.launches
+    assert launch.counters.executed("ld.global") == x.nbytes // (32 * 16)
+    assert launch.counters.request_sectors_written == x.size // 32 + len(x)
 
 
 @pytest.mark.parametrize("format", RULES, ids=str)
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_any_magnitude(device, rng, format, dtype):
-    for scale in (1e-7, 1e-5, 1e-3, 1, 3e3) if dtype == F16 else (1e-44, 1e-41, 1e-38, 1e-35, 1e-20, 1, 1e20, 2e37):
+    for scale in (
+        (1e-7, 1e-5, 1e-3, 1, 3e3) if dtype == F16 else (1e-44, 1e-41, 1e-38, 1e-35, 1e-27, 1e-20, 1, 1e20, 2e37)
+    ):
         x = uneven(rng, (16, 128), dtype, scale * np.logspace(0, -7, 16)[:, None])
         x[3], x[4, ::2], x[5, ::3] = 0, -0.0, 0
         assert_hosts_bytes(device, x, format)
+    x = normal(rng, (2, 128), dtype)
     x[0, :2] = ml_dtypes.finfo(dtype).max, ml_dtypes.finfo(dtype).smallest_subnormal
     assert_hosts_bytes(device, x, format)
 
@@ -121,6 +171,7 @@ def test_bfloat16_is_rounded_alike_with_or_without_an_instruction(device, rng, f
 @pytest.mark.parametrize(
     ("format", "largest", "ties"),
     [
+        (formats.Int8(), 127, np.arange(0.5, 126)),
         (formats.Int4(16), 7.5, np.arange(0.5, 7)),
         *((format, 6, np.array([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5])) for format in CONVENTIONS),
     ],
@@ -144,7 +195,7 @@ def test_a_short_last_block_is_divided(device, rng):
         assert_hosts_bytes(device, np.r_[largest, (table[1:] + table[:-1]) / 2 * largest].astype(F32), formats.NF4())
 
 
-@pytest.mark.parametrize("format", [*RULES, formats.NF4(nested=True)], ids=str)
+@pytest.mark.parametrize("format", [*RULES, formats.NF4(nested=True), ONE_SCALE], ids=str)
 def test_zeros_decode_to_zeros(device, rng, format):
     x = normal(rng, (3, 256), F16, 1e-2)
     x[1] = 0
@@ -166,6 +217,10 @@ def decoded_on(device, x, format):
         (formats.Int4(), 128),
         (formats.Int4(5), 5),
         (formats.Int4(None), 5120),
+        (formats.Int8(), 5120),
+        (formats.Int8(128), 128),
+        (ROTATED, 5120),
+        (ONE_SCALE, 5 * 5120),
         *((format, 16) for format in CONVENTIONS),
     ],
     ids=str,
@@ -195,7 +250,7 @@ def test_with_nested_scales_they_spoil_the_256_blocks_that_share_one(device, rng
 
 
 @pytest.mark.parametrize(
-    "format", [formats.NF4(nested=True), formats.Int4(), formats.Int4(None), *CONVENTIONS], ids=str
+    "format", [formats.NF4(nested=True), formats.Int4(), formats.Int4(None), ROTATED, ONE_SCALE, *CONVENTIONS], ids=str
 )
 def test_empty_arrays(device, format):
     for shape in ((0, 256), (3, 0)):
@@ -224,7 +279,7 @@ def test_everything_is_on_the_arrays_device_and_stream(device, rng):
 
 
 @pytest.mark.devices("gpu")
-@pytest.mark.parametrize("format", [formats.NF4(nested=True), COMFYUI], ids=str)
+@pytest.mark.parametrize("format", [formats.NF4(nested=True), COMFYUI, ROTATED], ids=str)
 def test_a_graph_replays_on_new_values(device, rng, format):
     stale, fresh = normal(rng, (2, 64, 256), F16)
     x = device.put(stale, writable=True)
@@ -240,7 +295,7 @@ def test_a_graph_replays_on_new_values(device, rng, format):
 
 
 @pytest.mark.devices("gpu")
-@pytest.mark.parametrize("format", [formats.NF4(nested=True), COMFYUI], ids=str)
+@pytest.mark.parametrize("format", [formats.NF4(nested=True), COMFYUI, ROTATED], ids=str)
 def test_a_tensor_gives_tensors(device, torch, format):
     x = torch.randn(64, 256, generator=torch.Generator().manual_seed(0)).bfloat16()
     w, expected = cuquant.quantize(x.cuda().requires_grad_(), format), cuquant.quantize(x, format)
@@ -250,7 +305,7 @@ def test_a_tensor_gives_tensors(device, torch, format):
 
 
 @pytest.mark.devices("sm_90", "gpu", gpu_marks=["large"])
-@pytest.mark.parametrize("format", [formats.NF4(), formats.Int4()], ids=str)
+@pytest.mark.parametrize("format", [formats.NF4(), formats.Int8()], ids=str)
 def test_more_than_2_to_the_32_values(device, rng, format):
     end, rows = normal(rng, (4, 4096), F16), 2**20 + 4
     x = device.zeros((rows, 4096), F16)
@@ -261,7 +316,7 @@ def test_more_than_2_to_the_32_values(device, rng, format):
     assert_same(device.get(w.arrays["data"].reshape(-1)[-expected.size :]), expected)
 
 
-@pytest.mark.parametrize("format", {type(f): f for f in ENCODING if type(f) not in PLANS}.values(), ids=str)
+@pytest.mark.parametrize("format", {type(f): f for f in ENCODING if type(f) not in QUANTIZERS}.values(), ids=str)
 def test_other_formats_do_not_fetch_the_array_unasked(device, format):
     with pytest.raises(ValueError, match=rf"x must be on the host.*{format.name}.*cuda:0.*nf4"):
         cuquant.quantize(device.put(np.zeros(fitting_shape(format, (32, 256)), F32)), format)
