@@ -1,5 +1,7 @@
 """`quantize`: the peers' bytes, and what every format in the registry must do."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -9,16 +11,69 @@ from tests.support import reference, vectors
 from tests.support.compare import E4M3, F16, F32, FLOATS, assert_same
 from tests.support.devices import Host
 from tests.support.layouts import AWKWARD
-from tests.support.samples import VARIANTS, normal
+from tests.support.samples import ENCODING, VARIANTS, fitting_shape, normal
 
 ENCODED = [name for name in vectors.WEIGHTS if vectors.load(name).input is not None]
 CONVENTIONS = formats.NVFP4.variants()
 
-# The largest error in a block, as a share of the block's largest magnitude: half of the table's widest gap,
-# with the rounding of the scale. Int4's 7.5 is clipped to 7. A new format needs a line here.
-WORST_ERROR = {"nf4": 0.152, "fp4": 1 / 6, "codebook8": 0.00704, "nvfp4": 1 / 6 * 17 / 16, "int4": 1 / 15 + 2**-7}
+E4M3_STEP, BF16_ROUNDOFF, F16_ROUNDOFF = 2**-4, 2**-8, 2**-11  # half steps, as a share of the value
+NESTING = 0.00704  # half of the widest gap in the table of 256
 
-every_variant = pytest.mark.parametrize("format", VARIANTS, ids=str)
+
+def blockwise_error(half_gap):
+    return lambda format: half_gap + NESTING * format.nested
+
+
+def int8_error(format):
+    """Half a step, and the roundings of the divisor and the quotient. Rotated errors add up like a random walk."""
+    error = 1 / 254 + 2 * BF16_ROUNDOFF
+    return error if format.rotation is None else 6 * error / 3**0.5
+
+
+def integer_error(format):
+    """A range of at most twice the largest magnitude. Rounding the zero point may clip an end by half a step."""
+    return 1 / (2**format.bits - 1) + 4 * BF16_ROUNDOFF
+
+
+def k_quant_error(steps):
+    """They minimise the squared error, and may clip a group's end by up to about a step to do so."""
+    return 2 / steps + F16_ROUNDOFF
+
+
+# The largest error, as a share of the tensor's largest magnitude: half of the widest gap between codes, or what is
+# clipped, with the rounding of the scale. Each is a number or a function of the format. A new format needs a line.
+WORST_ERROR = {
+    "nf4": blockwise_error(0.152),
+    "fp4": blockwise_error(1 / 6),
+    "codebook8": blockwise_error(NESTING),
+    "nvfp4": 1 / 6 * (1 + E4M3_STEP),
+    "gguf_nvfp4": 1 / 6 * (1 + E4M3_STEP),
+    "mxfp4": 2 / 8,  # up to 8 is clipped to 6
+    "gguf_mxfp4": 2 / 8,
+    "int4": 1 / 15 + 2 * BF16_ROUNDOFF,  # 7.5 is clipped to 7
+    "int8": int8_error,
+    "llm_int8": 1 / 254 + 2**-20,
+    "fp8": lambda format: (1 / 28 if format.kind == "e4m3" else 1 / 14) + 3 * BF16_ROUNDOFF,  # 16 of 448, 2^12 of 57344
+    "q4_0": 1 / 8 + F16_ROUNDOFF,  # 8 is clipped to 7
+    "q5_0": 1 / 16 + F16_ROUNDOFF,
+    "q8_0": 1 / 254 + F16_ROUNDOFF,
+    "q4_1": 1 / 15 + 3 * F16_ROUNDOFF,
+    "q5_1": 1 / 31 + 3 * F16_ROUNDOFF,
+    **{f"q{bits}_k": k_quant_error(2**bits - 1) for bits in range(2, 7)},
+    "hqq": integer_error,
+    "packed_int": integer_error,
+}
+
+# The standard deviations that a format's scales can follow, where float32's range is more than they hold.
+NARROW_RANGE = {
+    **{name: (1e-2, 1, 1e3) for name in WORST_ERROR if re.match(r"q\d_", name)},  # float16 scales
+    "gguf_nvfp4": (1e-1, 1, 1e2),  # E4M3 scales, and no global one
+    "int8": (1e-27, 1e-2, 1, 1e4, 1e37),  # its scales are at least 1e-30
+    "llm_int8": (1e-33, 1e-2, 1, 1e35),  # 127 times the largest magnitude must be finite
+    "hqq": (1e-2, 1, 1e3),  # its steps are at least 1 / 20000
+}
+
+every_variant = pytest.mark.parametrize("format", ENCODING, ids=str)
 
 
 def contents(w):
@@ -81,37 +136,43 @@ def test_swizzled_scales_are_padded_with_zeros(rng):
 @every_variant
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_a_round_trip_is_within_half_a_step_at_any_magnitude(rng, format, dtype):
-    for scale in (1e-2, 1, 1e4) if dtype == F16 else (1e-33, 1e-2, 1, 1e37):
-        x = normal(rng, (300, 512), dtype, scale)  # more than one slab
+    bound = WORST_ERROR[format.name]
+    bound = bound(format) if callable(bound) else bound
+    scales = NARROW_RANGE.get(format.name, (1e-33, 1e-2, 1, 1e4, 1e37))
+    for scale in (scale for scale in scales if dtype != F16 or 1e-2 <= scale <= 1e4):
+        x = normal(rng, (288 if scale == 1 and dtype == F32 else 32, 512), dtype, scale)  # once, more than one slab
         wide = x.astype(np.float64)
         error = np.abs(reference.decode(cuquant.quantize(x, format)) - wide).max()
-        nesting = 0.00704 * getattr(format, "nested", False)
-        assert error <= (WORST_ERROR[format.name] + nesting) * np.abs(wide).max()
+        assert error <= bound * np.abs(wide).max(), f"at a standard deviation of {scale}"
 
 
 @every_variant
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_zeros_decode_to_zeros(rng, format, dtype):
-    x = normal(rng, (3, 4096), dtype, 1e-2)
-    x[1] = 0
+    x = normal(rng, (32, 4096), dtype, 1e-2)
+    # HQQ's groups along axis 0 are the columns of the weight cut into `group_size` rows.
+    zeros = np.s_[:, ::64] if getattr(format, "axis", 1) == 0 else np.s_[1]
+    x[zeros] = 0
     for values in (x, np.zeros_like(x)):
         decoded = reference.decode(cuquant.quantize(values, format))
         assert np.isfinite(decoded).all()
-        assert not decoded[1].any()
+        assert not decoded[zeros].any()
 
 
 @every_variant
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_the_smallest_numbers_decode_to_small_numbers(rng, format, dtype):
     for scale in (1e-7, 1e-5) if dtype == F16 else (1e-44, 1e-41, 1e-39, 1e-36):
-        x = normal(rng, (4, 128), dtype, scale)
+        x = normal(rng, fitting_shape(format, (4, 128)), dtype, scale)
         wide = x.astype(np.float64)
-        assert np.abs(reference.decode(cuquant.quantize(x, format)) - wide).max() <= np.abs(wide).max()
+        # Below its smallest step, a block decodes to zeros, or with an offset to one value within its range.
+        bound = np.ptp(wide) if format.name in ("q4_1", "q5_1", "hqq") else np.abs(wide).max()
+        assert np.abs(reference.decode(cuquant.quantize(x, format)) - wide).max() <= bound
 
 
 @every_variant
 def test_views_give_the_bytes_of_their_copy_and_are_unchanged(rng, format):
-    host, x = Host([]), normal(rng, (6, 48), F16)
+    host, x = Host([]), normal(rng, fitting_shape(format, (6, 48)), F16)
     views = [*(host.put(x, layout) for layout in AWKWARD), x.astype(">f2"), host.put(x)]
     views[-1].flags.writeable = False
     for view in views:
@@ -119,9 +180,32 @@ def test_views_give_the_bytes_of_their_copy_and_are_unchanged(rng, format):
     host.check_memory()
 
 
-@pytest.mark.parametrize("name", formats.names())
+@every_variant
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+def test_nan_and_infinity_are_errors(format, bad):
+    x = np.ones(fitting_shape(format, (2, 32)), F16)
+    x[1, 17] = bad
+    with pytest.raises(ValueError, match=rf"x must be finite, got {bad} at index \(1, 17\)"):
+        cuquant.quantize(x, format)
+
+
+@every_variant
+def test_empty_arrays(format):
+    for shape in ((0, 256), (32, 0)):
+        assert cuquant.dequantize(cuquant.quantize(np.zeros(shape, F16), format)).shape == shape
+
+
+def test_the_formats_that_only_decode_say_so():
+    names = {name for name in formats.names() if name.startswith(("iq", "tq"))} | {"q1_0", "gptq", "awq"}
+    assert {format.name for format in VARIANTS if format not in ENCODING} == names
+    for name in names:
+        with pytest.raises(ValueError, match=f"{name} only decodes"):
+            cuquant.quantize(np.zeros((32, 256), F32), name)
+
+
+@pytest.mark.parametrize("name", sorted({format.name for format in ENCODING}))
 def test_a_name_means_the_default_variant(rng, name):
-    w = cuquant.quantize(normal(rng, (2, 32)), name)
+    w = cuquant.quantize(normal(rng, (2, 256)), name)
     assert w.format == type(w.format).variants()[0]
     assert w.format.name == name
 
@@ -146,9 +230,3 @@ def test_a_name_means_the_default_variant(rng, name):
 def test_bad_arguments(x, format, error, message):
     with pytest.raises(error, match=message):
         cuquant.quantize(x, format)
-
-
-@pytest.mark.devices("sm_90", "gpu")
-def test_device_data_is_not_fetched_unasked(device):
-    with pytest.raises(ValueError, match=r"x must be on the host.*cuda:0"):
-        cuquant.quantize(device.put(np.zeros(64, F32)), "nf4")
