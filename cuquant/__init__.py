@@ -6,6 +6,9 @@ Importing this package never touches CUDA. Arrays on a device run on that device
 from pathlib import Path as _Path
 
 from cuquant import formats
+from cuquant._checkpoint.errors import CheckpointError
+from cuquant._checkpoint.loading import load
+from cuquant._checkpoint.writing import save
 from cuquant._ops.dequantize import dequantize, dequantize_blockwise, dequantize_nvfp4
 from cuquant._ops.embedding import embedding
 from cuquant._ops.matmul import linear, matmul_int4
@@ -18,6 +21,7 @@ from cuquant.formats._qtensor import QTensor
 __version__ = "0.1.0"
 
 __all__ = [
+    "CheckpointError",
     "QTensor",
     "dequantize",
     "dequantize_blockwise",
@@ -25,6 +29,7 @@ __all__ = [
     "embedding",
     "formats",
     "linear",
+    "load",
     "matmul_int4",
     "precompile",
     "qk_norm_rope",
@@ -32,6 +37,7 @@ __all__ = [
     "rope",
     "rope_angles",
     "rope_table",
+    "save",
 ]
 
 # In a checkout, `bench` and `kernels_cu` lie beside this package rather than inside it.

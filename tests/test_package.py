@@ -14,7 +14,7 @@ import cuquant
 ROOT = Path(__file__).parents[1]
 SOURCES = sorted([*(ROOT / "cuquant").rglob("*.py"), *(ROOT / "bench").rglob("*.py")])
 # A layer may import itself and those below it. All else, such as the CLI and the benchmark, is on top.
-LAYERS = ("_runtime", "formats", "_ops")
+LAYERS = ("_runtime", "formats", "_ops", "_checkpoint")
 
 SIGNATURES = {
     "dequantize": "w, *, dtype=None, out=None",
@@ -22,6 +22,7 @@ SIGNATURES = {
     "dequantize_nvfp4": "data, block_scales, global_scale, *, swizzled=True, high_first=True, dtype=None, out=None",
     "embedding": "indices, w, *, dtype=None, out=None",
     "linear": "x, w, bias=None, *, dtype=None, out=None",
+    "load": "path, *, nvfp4=None",
     "matmul_int4": "a, b, b_scales, *, group_size=128, dtype=None, out=None",
     "precompile": "*, formats=None, dtypes=None",
     "qk_norm_rope": "q, k, table, *, q_weight=None, k_weight=None, eps=1e-06, positions=None, interleaved=False, "
@@ -30,6 +31,7 @@ SIGNATURES = {
     "rope": "x, table, *, positions=None, interleaved=False, dtype=None, out=None",
     "rope_angles": "positions, *, dim, theta=10000.0, dtype=None, out=None",
     "rope_table": "angles, *, dtype=None, out=None",
+    "save": "path, tensors, *, metadata=None",
     "QTensor": "format, shape, *, dtype=None, **arrays",
 }
 
@@ -42,7 +44,7 @@ def run_python(code, **environment):
 
 
 def test_the_public_names():
-    assert sorted(cuquant.__all__) == sorted([*SIGNATURES, "formats"])
+    assert sorted(cuquant.__all__) == sorted([*SIGNATURES, "CheckpointError", "formats"])
 
 
 @pytest.mark.parametrize("name", SIGNATURES)

@@ -1,0 +1,93 @@
+"""What the JSON files beside a model say about it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from cuquant._checkpoint.errors import bad_file, quoted
+from cuquant._checkpoint.files import read_json
+from cuquant._checkpoint.folders import listing
+from cuquant._runtime.dtypes import FLOATS, DType
+
+# GPTQ's, AutoAWQ's old one, and ModelOpt's. They may stand in for config.json's quantization_config.
+SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
+_DTYPES = {dtype.name: dtype for dtype in FLOATS}
+
+
+def word(value: Any) -> str:
+    """A value that names a choice, in one spelling. An enum's class and torch's module are left out."""
+    return "" if value is None else str(value).strip().lower().rpartition(".")[2].replace("_", "-")
+
+
+def truth(value: Any) -> bool | None:
+    return {"true": True, "1": True, "false": False, "0": False}.get(word(value))
+
+
+def number(value: Any, name: str) -> int | None:
+    """An integer that may be spelled 128, 128.0 or "128"."""
+    if value is None:
+        return None
+    try:
+        if not isinstance(value, bool) and float(value).is_integer():
+            return int(float(value))
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise ValueError(f"{name} must be an integer, got {quoted(value)}")
+
+
+def dtype_named(value: Any) -> DType | None:
+    return _DTYPES.get(word(value))
+
+
+def section(parent: Mapping[str, Any], key: str) -> dict[str, Any]:
+    """The object under `key`, which may be absent or null."""
+    value = parent.get(key)
+    if value is not None and not isinstance(value, dict):
+        raise ValueError(f"{key} must be an object, got {quoted(value)}")
+    return value or {}
+
+
+def method_of(quantization: Mapping[str, Any]) -> str:
+    if method := word(quantization.get("quant_method")):
+        return method
+    producer = quantization.get("producer")
+    return "modelopt" if isinstance(producer, dict) and word(producer.get("name")) == "modelopt" else ""
+
+
+@dataclass
+class Config:
+    model: dict[str, Any] = field(default_factory=dict)  # config.json
+    quantization: dict[str, Any] = field(default_factory=dict)  # its quantization_config, filled in from side files
+    stated: list[dict[str, Any]] = field(default_factory=list)  # the same, file by file
+    dtype: DType | None = None
+    files: list[Path] = field(default_factory=list)
+
+    @property
+    def method(self) -> str:
+        return method_of(self.quantization)
+
+
+def read_config(folder: Path) -> Config:
+    config, paths = Config(), listing(folder)
+    if path := paths.get("config.json"):
+        config.files.append(path)
+        config.model = read_json(path)
+        try:
+            levels = config.model, section(config.model, "text_config")
+            found = [section(level, key) for level in levels for key in ("quantization_config", "compression_config")]
+        except ValueError as error:
+            raise bad_file(path, str(error)) from None
+        config.stated += [quantization for quantization in found if quantization][:1]
+        dtypes = (dtype_named(level.get(key)) for level in levels for key in ("dtype", "torch_dtype"))
+        config.dtype = next((dtype for dtype in dtypes if dtype is not None), None)
+    for name, method in SIDE_FILES.items():
+        if path := paths.get(name):
+            config.files.append(path)
+            stated = read_json(path)
+            config.stated.append(stated | {"quant_method": method_of(stated) or method})
+    for stated in reversed(config.stated):
+        config.quantization |= {key: value for key, value in stated.items() if value is not None}
+    return config

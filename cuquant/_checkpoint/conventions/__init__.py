@@ -1,0 +1,94 @@
+"""The libraries' ways of storing a layer in safetensors. Each module both recognises its own and writes it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from cuquant._checkpoint.config import Config
+from cuquant._checkpoint.conventions import (
+    awq,
+    bitsandbytes,
+    comfyui,
+    compressed_tensors,
+    gpt_oss,
+    gptq,
+    hqq,
+    modelopt,
+    scaled,
+    unsupported,
+)
+from cuquant._checkpoint.errors import CheckpointError, bad_file
+from cuquant._checkpoint.files import Contents, Entry
+from cuquant._checkpoint.layers import Convention, Layer, Pool
+from cuquant.formats._base import Format
+
+# The first to claim a layer, or a format, has it. So those with the more telling marks come first.
+CONVENTIONS = (
+    bitsandbytes.FOUR_BIT,
+    bitsandbytes.LLM_INT8,
+    hqq.CONVENTION,
+    awq.CONVENTION,
+    gptq.CONVENTION,
+    compressed_tensors.CONVENTION,
+    gpt_oss.CONVENTION,
+    comfyui.CONVENTION,
+    modelopt.CONVENTION,
+    scaled.CONVENTION,
+)
+
+
+def _layers(pool: Pool, convention: Convention) -> Iterable[Layer]:
+    endings = tuple(convention.marks)
+    for stored in [name for name in pool.unclaimed if name.endswith(endings)]:
+        ending = next(ending for ending in endings if stored.endswith(ending))
+        stem = stored.removesuffix(ending)
+        # An ending that starts with a letter is a whole part of the name: "SCB" does not mark "LSCB".
+        if stored in pool.unclaimed and (not ending[0].isalpha() or stem[-1:] in ("", ".")):
+            yield Layer(pool, stem + convention.marks[ending], pool.entries[stored].path)
+
+
+def recognise(contents: Contents, config: Config, nvfp4: str | None) -> dict[str, Entry]:
+    """Stored tensors with each quantized layer's pieces joined, in the place of its codes."""
+    pool = Pool(contents, config, nvfp4)
+    unsupported.refuse_unknown_method(pool)
+    joined: dict[str, tuple[str, Entry]] = {}
+    weights: set[str] = set()
+    for convention in CONVENTIONS:
+        for layer in _layers(pool, convention):
+            try:
+                weight = convention.read(layer)
+            except CheckpointError:
+                raise
+            except (ValueError, TypeError) as error:
+                raise bad_file(layer.path, str(error), layer.name) from None
+            if weight is not None:
+                joined[layer.taken[0]] = layer.note.name if layer.note else layer.name, Entry(weight, layer.spans)
+                weights.add(layer.name)
+                for name in layer.taken:
+                    pool.unclaimed.pop(name, None)
+    unsupported.refuse_leftovers(pool, weights)
+    entries: dict[str, Entry] = {}
+    for stored, plain in pool.entries.items():
+        if stored in joined or stored in pool.unclaimed:
+            name, entry = joined.get(stored, (stored, plain))
+            if entries.setdefault(name, entry) is not entry:
+                raise bad_file(entry.path, "is stored twice, in different forms", name)
+    return entries
+
+
+def home_of(format: Format, *, for_transformers: bool = False) -> Convention | None:
+    """The convention that `format` is saved in. `for_transformers` prefers one that has a `quantization_config`."""
+    homes = [convention for convention in CONVENTIONS if convention.holds(format)]
+    preferred = [home for home in homes if for_transformers and home.quantization_config(format, []) is not None]
+    return next(iter(preferred + homes), None)
+
+
+def quantization_config(format: Format, dense_modules: Iterable[str] = ()) -> dict[str, Any] | None:
+    """The entry of config.json with which transformers loads a model in `format`, or None if it cannot.
+
+    `dense_modules` names the linear layers that stay dense, such as "lm_head". The weights must come from a
+    `Writer` with `for_transformers=True`.
+    """
+    home = home_of(format, for_transformers=True)
+    return None if home is None else home.quantization_config(format, sorted(dense_modules))

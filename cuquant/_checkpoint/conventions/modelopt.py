@@ -1,0 +1,62 @@
+"""NVFP4 as `weight`, `weight_scale` and `weight_scale_2`: ModelOpt's names, which ComfyUI uses for another layout."""
+
+from __future__ import annotations
+
+import json
+import math
+
+from cuquant import formats
+from cuquant._checkpoint.config import method_of
+from cuquant._checkpoint.layers import Convention, Layer, Pieces, stored_arrays
+from cuquant._runtime.dtypes import E4M3, FLOAT32, FLOATS, UINT8
+from cuquant.formats._qtensor import QTensor
+
+HEADER_KEY = "quantization_config"
+
+
+def is_stated(layer: Layer) -> bool:
+    return any(method_of(config) == "modelopt" for config in (*layer.config.stated, layer.header(HEADER_KEY)))
+
+
+def read_nvfp4(layer: Layer, stated: set[str]) -> QTensor:
+    """`stated` has the conventions that the metadata names."""
+    name, keyword, noted = layer.name, layer.pool.nvfp4, layer.noted(formats.NVFP4)
+    data = layer.take(name, (UINT8,))
+    scales = layer.take(f"{name}_scale", (E4M3, UINT8))
+    global_scale = layer.take(f"{name}_scale_2", FLOATS).astype(FLOAT32, copy=False)
+    if noted:
+        stated = {"comfyui" if noted.layout.swizzled else "modelopt"}
+    # compressed-tensors has names of its own, so that keyword says nothing about these.
+    if keyword in ("comfyui", "modelopt"):
+        if stated and keyword not in stated:
+            raise ValueError(f'nvfp4="{keyword}" contradicts the metadata, which says "{stated.pop()}"')
+        stated = {keyword}
+    if len(stated) != 1:
+        raise ValueError(
+            "ComfyUI and ModelOpt store NVFP4 differently under the same names, and the metadata "
+            f'{"names both" if stated else "does not say which this is"}: pass nvfp4="comfyui" or nvfp4="modelopt"'
+        )
+    format = noted or formats.NVFP4(stated.pop())
+    shape = (*data.shape[:-1], 2 * math.prod(data.shape[-1:]))
+    return layer.weight(format, shape, None, data=data, scales=scales, global_scale=global_scale)
+
+
+def _read(layer: Layer) -> QTensor | None:
+    if layer.name in layer and layer.peek(layer.name).dtype in FLOATS:
+        return None
+    return read_nvfp4(layer, {"modelopt"} if is_stated(layer) else set())
+
+
+def write_nvfp4(name: str, weight: QTensor) -> Pieces:
+    arrays = stored_arrays(weight)
+    scales = arrays["scales"].view(E4M3)
+    return {name: arrays["data"], f"{name}_scale": scales, f"{name}_scale_2": arrays["global_scale"]}
+
+
+CONVENTION = Convention(
+    {"weight_scale_2": "weight"},
+    _read,
+    lambda format: format in (formats.NVFP4("modelopt"), formats.NVFP4("torchao")),  # which differ only in rounding
+    write_nvfp4,
+    header={HEADER_KEY: json.dumps({"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16})},
+)

@@ -1,0 +1,112 @@
+"""`load`, and the mapping that it returns."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, Self
+
+from cuquant._checkpoint import notes
+from cuquant._checkpoint.config import Config, read_config
+from cuquant._checkpoint.conventions import recognise
+from cuquant._checkpoint.files import Container, Entry, Tensor, as_path
+from cuquant._checkpoint.folders import Model, read_model
+from cuquant.formats import NVFP4
+
+
+class Checkpoint(Mapping[str, Tensor]):
+    """A model's tensors by name, as read-only views of its files. Nothing is read until it is used.
+
+    For the command line, which also finds these after `close`:
+
+    - `_container` is "gguf", "safetensors" or "cactus".
+    - `_files` has the files that hold tensors, in order, and `_index` the index of shards or None.
+    - `_file_of` gives, for each tensor, the file with its codes.
+    - `_config` has config.json as `.model`, the quantization's settings as `.quantization`, and their `.files`.
+    """
+
+    def __init__(self, model: Model, entries: dict[str, Entry], config: Config) -> None:
+        self._entries: dict[str, Entry] | None = entries
+        self._container: Container = model.container
+        self._files: tuple[Path, ...] = tuple(model.contents.metadata)
+        self._index: Path | None = model.index
+        self._file_of: dict[str, Path] = {name: entry.path for name, entry in entries.items()}
+        self._config: Config = config
+        self._metadata: dict[str, Any] = {}
+        for metadata in model.contents.metadata.values():
+            self._metadata |= {key: value for key, value in metadata.items() if key not in self._metadata}
+        self._metadata.pop(notes.KEY, None)
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        """The header's entries. GGUF's numbers are NumPy scalars and arrays of the stored types."""
+        return MappingProxyType(self._metadata)
+
+    def _entry(self, name: str) -> Entry:
+        if self._entries is None:
+            raise ValueError(f"the checkpoint is closed, so it cannot give {name!r}")
+        return self._entries[name]
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._entry(name).tensor
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._file_of
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._file_of)
+
+    def __len__(self) -> int:
+        return len(self._file_of)
+
+    def prefetch(self, name: str) -> None:
+        """Ask the system to start reading a tensor from disk. Does not wait for it."""
+        for span in self._entry(name).spans:
+            span.advise("MADV_WILLNEED")
+
+    def release(self, name: str) -> None:
+        """Give back the memory that a tensor's pages take. It stays valid, and is read again when next used."""
+        for span in self._entry(name).spans:
+            span.advise("MADV_DONTNEED")
+
+    def close(self) -> None:
+        """Let go of the files. Tensors already handed out stay valid, and keep their own file mapped."""
+        self._entries = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    # Mapping's own comparison would ask whether two arrays are equal.
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __repr__(self) -> str:
+        state = "closed " if self._entries is None else ""
+        return f"<{state}{self._container} checkpoint of {len(self)} tensors from {str(self._files[0])!r}>"
+
+
+def load(path: str | os.PathLike[str], *, nvfp4: str | None = None) -> Checkpoint:
+    """Open a GGUF, safetensors or Cactus file, an index of shards, or a model's folder.
+
+    Returns a read-only mapping of memory-mapped tensors, with `metadata`, `prefetch`, `release` and `close`. It is
+    a context manager. A quantized layer's pieces become one `QTensor` under `<module>.weight`; the rest are arrays.
+    `nvfp4` is "comfyui" or "modelopt", for NVFP4 layers whose metadata does not say which. A bad file raises
+    `CheckpointError`.
+    """
+    try:
+        convention = None if nvfp4 is None else NVFP4(nvfp4).convention
+    except ValueError:
+        raise ValueError(f'nvfp4 must be "comfyui", "modelopt" or None, got {nvfp4!r}') from None
+    model = read_model(as_path(path))
+    if model.container != "safetensors":
+        return Checkpoint(model, model.contents.entries, Config())
+    config = read_config(model.folder)
+    return Checkpoint(model, recognise(model.contents, config, convention), config)

@@ -1,0 +1,40 @@
+"""What a library's layout cannot record about a weight. `save` keeps it in one entry of the safetensors header.
+
+Other readers ignore the entry, and no layout depends on it where its home library would have written a config.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from cuquant._checkpoint import limits
+from cuquant._checkpoint.config import dtype_named
+from cuquant._checkpoint.errors import quoted
+from cuquant._runtime.dtypes import DType
+from cuquant.formats._base import FORMATS, Format, Shape
+from cuquant.formats._qtensor import QTensor
+
+KEY = "cuquant.weights"
+
+
+class Note(NamedTuple):
+    name: str
+    format: Format
+    shape: Shape
+    dtype: DType
+
+
+def describe(name: str, weight: QTensor) -> dict[str, Any]:
+    format: Any = weight.format
+    fields = dataclasses.asdict(format)
+    return {"name": name, "format": format.name, "fields": fields, "shape": weight.shape, "dtype": weight.dtype.name}
+
+
+def parse(described: Mapping[str, Any]) -> Note:
+    name, format, shape = described.get("name"), described.get("format"), described.get("shape", "")
+    dtype = dtype_named(described.get("dtype"))
+    if not isinstance(name, str) or str(format) not in FORMATS or not limits.is_shape(shape) or dtype is None:
+        raise ValueError(f"the header's {KEY} must give a name, a format, a shape and a dtype, got {quoted(described)}")
+    return Note(name, FORMATS[str(format)](**described.get("fields", {})), tuple(shape), dtype)
