@@ -20,7 +20,7 @@ from cuquant.formats._walks import Walk, by_row_octets, by_tiles
 
 __all__ = ["AWQ", "GPTQ"]
 
-_AWQ_NIBBLES = np.array([0, 4, 1, 5, 2, 6, 3, 7])  # where in a word each of its eight rows lies
+_AWQ_NIBBLES = np.array([0, 4, 1, 5, 2, 6, 3, 7], np.int32)  # where in a word each of its eight rows lies
 
 
 def _matrix(shape: Shape, name: str) -> tuple[int, int]:
@@ -71,7 +71,7 @@ class GPTQ(Grouped):
         first = rows.start // 32 * 32  # at any width, every 32nd code starts a word
         words = slice(stream_words(first, self.bits), stream_words(rows.stop, self.bits))
         zeros = unpack_stream(arrays["zeros"].reshape(groups, -1)[:, words], self.bits, rows.stop - first)
-        zeros = zeros[:, rows.start - first :] + np.uint8(self.version == 1) & (1 << self.bits) - 1
+        zeros = (zeros[:, rows.start - first :] + int(self.version == 1) & (1 << self.bits) - 1).astype(np.uint8)
         return codes, zeros.T, arrays["scales"].reshape(groups, -1)[:, rows].T
 
     def layout(self, arrays: Mapping[str, Array], shape: Shape) -> Struct:
@@ -87,8 +87,8 @@ def _awq_rows(words: NDArray[Any], rows: slice) -> Codes:
     """The nibbles of these rows of the weight, from an array `(anything, N / 8)`, as `(rows, anything)`."""
     first = rows.start // 8
     octets = np.ascontiguousarray(words[:, first : ceil_div(rows.stop, 8)].T)
-    shifted = (octets[:, None] >> (4 * _AWQ_NIBBLES[:, None]).astype(np.int32)).astype(np.uint8)
-    return shifted.reshape(-1, len(words))[rows.start - 8 * first : rows.stop - 8 * first] & np.uint8(15)
+    nibbles: Codes = (octets[:, None] >> 4 * _AWQ_NIBBLES[:, None]).astype(np.uint8) & 15
+    return nibbles.reshape(-1, len(words))[rows.start - 8 * first : rows.stop - 8 * first]
 
 
 @dataclass(frozen=True)

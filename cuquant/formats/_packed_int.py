@@ -132,4 +132,4 @@ class PackedInt(Grouped):
         pointers = reads(arrays["data"]), reads_optional(arrays.get("zeros"), INT32), reads(scales)
         sizes = stream_words(columns, self.bits), self.groups(columns), stream_words(rows, self.bits)
         name = f"PackedInt<{self.bits}, {boolean(self.symmetric)}, {CUDA_NAMES[scales.dtype]}>"
-        return Struct(name, (*pointers, *map(np.int64, sizes), divisor(rows)), "formats/packed_int.cuh")
+        return Struct(name, (*pointers, *map(np.int64, sizes), divisor(rows or 1)), "formats/packed_int.cuh")

@@ -61,29 +61,34 @@ template <class Layout> struct IndexedGroups {
     };
     template <int N> struct Loaded {
         typename Layout::template LoadedCodes<N> codes;
-        typename Layout::LoadedScale scales[N];
-        u32 missing;  // a bit for each column
+        Bytes<4 * N> groups;
+        i64 row;
     };
 
     DEVICE void prepare(Shared&) const {}
     template <int N> DEVICE Loaded<N> load(At at) const {
-        const auto indices = load_bytes<4 * N>(g_idx + at.column);
-        Loaded<N> loaded{layout.template load_codes<N>(at)};
-#pragma unroll
-        for (int i = 0; i < N; ++i) {
-            const i32 group = indices.word[i];
-            const bool exists = group >= 0 && group < groups;
-            loaded.scales[i] = layout.load_scale(at.row, exists ? group : 0);
-            loaded.missing |= u32(!exists) << i;
-        }
-        return loaded;
+        return {layout.template load_codes<N>(at), load_bytes<4 * N>(g_idx + at.column), at.row};
     }
+    DEVICE auto scaling_of(i64 row, i32 group) const {
+        const bool exists = group >= 0 && group < groups;
+        auto scaling = Layout::scaling(layout.load_scale(row, exists ? group : 0));
+        if (!exists) scaling.scale = not_a_number();
+        return scaling;
+    }
+    // Scales are fetched only here, because their addresses have to wait for `g_idx`. Most checkpoints hold a
+    // `g_idx` that is in order, and then one scale serves the run.
     template <int N> DEVICE Run<N, 8, Scaling<N>> arrange(const Loaded<N>& loaded, const Shared&) const {
-        Run<N, 8, Scaling<N>> run{loaded.codes.bytes()};
+        const u32* group = loaded.groups.word;
+        Run<N, 8, Scaling<N>> run{loaded.codes.bytes(), {scaling_of(loaded.row, group[0])}};
+        u32 differences = 0;
 #pragma unroll
-        for (int i = 0; i < N; ++i) {
-            run.scaling.each[i] = Layout::scaling(loaded.scales[i]);
-            if (loaded.missing >> i & 1) run.scaling.each[i].scale = not_a_number();
+        for (int i = 1; i < N; ++i) {
+            run.scaling.each[i] = run.scaling.each[0];
+            differences |= group[i] ^ group[0];
+        }
+        if (differences) {
+#pragma unroll
+            for (int i = 1; i < N; ++i) run.scaling.each[i] = scaling_of(loaded.row, group[i]);
         }
         return run;
     }

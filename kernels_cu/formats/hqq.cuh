@@ -4,12 +4,14 @@
 #include "core/divisor.cuh"
 #include "formats/grouped.cuh"
 
+// Converts a pair, which runs at a higher rate than converting one value.
 template <class T> DEVICE f32 rounded_to(f32 value) {
     if constexpr (is_same<T, f32>) {
         return value;
+    } else if constexpr (is_same<T, bf16>) {
+        return __uint_as_float(pair_from_floats<T>(0, value));
     } else {
-        // Converting a pair runs at a higher rate than converting one value.
-        return Vector<T, 2>{pair_from_floats<T>(0, value)}[1];
+        return to_float(f16{u16(pair_from_floats<T>(value, 0))});
     }
 }
 
@@ -44,8 +46,12 @@ template <int BITS, class Word> struct HQQCodes {
         }
     };
 
+    DEVICE Division field_and_word(i64 index) const {
+        if constexpr (FIELDS > 2) return words.divide(index);
+        return FIELDS == 1 || index < words.value ? Division{0, index} : Division{1, index - words.value};
+    }
     template <int N> DEVICE Loaded<N> load(i64 index) const {
-        const Division field = FIELDS == 1 ? Division{0, index} : words.divide(index);
+        const Division field = field_and_word(index);
         return {load_bytes<N * sizeof(Word)>(data + field.remainder), BITS * (FIELDS - 1 - u32(field.quotient))};
     }
 };
