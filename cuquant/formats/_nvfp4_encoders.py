@@ -31,7 +31,7 @@ def _rounded(value: Any, dtype: DType) -> Any:
 def _in_own_dtype(value: Any, dtype: DType) -> Any:
     """Rounded to the weight's dtype, unless that would lose the tensor: float16 holds few global scales."""
     rounded = _rounded(value, dtype)
-    return np.where(abs(rounded - value) <= value / 16, rounded, value)
+    return np.where(abs(rounded - value) <= abs(value) / 16, rounded, value)
 
 
 def _reciprocal_global_scale(largest: Any, dtype: DType) -> Any:
