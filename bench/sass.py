@@ -45,11 +45,14 @@ def loops(instructions: list[Instruction]) -> list[list[Instruction]]:
 
 
 def loop_with(instructions: list[Instruction], opcode: str) -> list[Instruction]:
-    """The outermost loop that has this opcode. Raises LookupError if none has."""
-    candidates = [loop for loop in loops(instructions) if any(item.opcode == opcode for item in loop)]
-    if not candidates:
+    """The shortest loop that has as many of this opcode as any. Raises LookupError if none has it.
+
+    Out-of-line code, such as a shuffle's path for divergent warps, branches back too, and so looks like a longer loop.
+    """
+    counted = [(-sum(item.opcode == opcode for item in loop), len(loop), loop) for loop in loops(instructions)]
+    if not any(count for count, _, _ in counted):
         raise LookupError(f"no loop has {opcode}")
-    return max(candidates, key=len)
+    return min(counted, key=lambda entry: entry[:2])[2]
 
 
 def unwritten_uniform_registers(instructions: list[Instruction]) -> set[str]:

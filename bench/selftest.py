@@ -12,7 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 import cuquant
-from cuquant._ops.matmul_tilings import sizes_for_each_tiling
+from cuquant._ops.matmul import streaming
+from cuquant._ops.matmul.tilings import sizes_for_each_tiling
+from cuquant._ops.variants import placeholder_product
 from cuquant._runtime import backend, transfer
 from cuquant._runtime.backend import DeviceInfo
 from cuquant._runtime.dtypes import BFLOAT16, CUDA_NAMES, FLOAT16, FLOAT32, FLOATS, DType
@@ -21,7 +23,7 @@ from cuquant.bench.accuracy import WrongResultError, poisoned, require_close, to
 from cuquant.bench.inputs import normal, random_weight, uniform
 from cuquant.bench.workloads import format_label
 from cuquant.formats import FP4, NF4, Codebook8, Int4
-from cuquant.formats._base import FORMATS, Format, Shape
+from cuquant.formats._base import FORMATS, Format, Shape, fitting_shape
 from cuquant.formats._blockwise import Blockwise
 from cuquant.formats._nvfp4 import RawNVFP4
 
@@ -116,11 +118,8 @@ def _rope_table(dtype: DType, put: Put) -> Sequence[Any]:
 
 
 def _shapes(format: Format) -> list[Shape]:
-    try:
-        format.stored(_ODD)
-    except ValueError:
-        return [_ALIGNED]
-    return [_ALIGNED, _ODD]
+    aligned = fitting_shape(format, _ALIGNED)
+    return [aligned, _ODD] if fitting_shape(format, _ODD) == _ODD else [aligned]
 
 
 def _format_checks(format: Format, dtype: DType) -> Iterator[Check]:
@@ -133,14 +132,16 @@ def _format_checks(format: Format, dtype: DType) -> Iterator[Check]:
 
 def checks(info: DeviceInfo) -> list[Check]:
     found: list[Check] = []
-    # The tilings do not depend on the decoder, so one format goes through them all.
-    for (tokens, rows, depth), dtype in itertools.product(sizes_for_each_tiling(info), (FLOAT16, BFLOAT16)):
+    feed = streaming.feed_of(placeholder_product(Int4(), 1, (4096, 4096), (BFLOAT16,) * 4))
+    for (tokens, rows, depth), dtype in zip(sizes_for_each_tiling(info, feed), itertools.cycle((FLOAT16, BFLOAT16))):
         run = partial(_linear, Int4(), tokens, (rows, depth))
         found.append(Check("matmul_int4", f"{rows}x{depth} M={tokens}", dtype, run))
+    # Compiling is nearly all of the time, so the variants take the dtypes in turn.
+    for format, dtype in zip(
+        (one for family in FORMATS.values() for one in family.variants()), itertools.cycle(FLOATS)
+    ):
+        found += _format_checks(format, dtype)
     for dtype in FLOATS:
-        for family in FORMATS.values():
-            for format in family.variants():
-                found += _format_checks(format, dtype)
         for name, blockwise in (("int8", Codebook8(256)), ("fp4", FP4(32)), ("nf4", NF4(4096))):
             found.append(Check("dequantize_blockwise", name, dtype, partial(_raw_blockwise, name, blockwise), True))
         for high_first, swizzled in itertools.product((False, True), repeat=2):

@@ -9,9 +9,11 @@ from cuquant import formats
 from cuquant._checkpoint.errors import CheckpointError
 from cuquant._checkpoint.loading import load
 from cuquant._checkpoint.writing import save
+from cuquant._ops.convrot import convrot
 from cuquant._ops.dequantize import dequantize, dequantize_blockwise, dequantize_nvfp4
 from cuquant._ops.embedding import embedding
-from cuquant._ops.matmul import linear, matmul_int4
+from cuquant._ops.matmul.public import linear, matmul_int4
+from cuquant._ops.pack_bits import pack_bits, unpack_bits
 from cuquant._ops.quantize import quantize
 from cuquant._ops.rope import qk_norm_rope, rope
 from cuquant._ops.rope_tables import rope_angles, rope_table
@@ -23,6 +25,7 @@ __version__ = "0.1.0"
 __all__ = [
     "CheckpointError",
     "QTensor",
+    "convrot",
     "dequantize",
     "dequantize_blockwise",
     "dequantize_nvfp4",
@@ -31,6 +34,7 @@ __all__ = [
     "linear",
     "load",
     "matmul_int4",
+    "pack_bits",
     "precompile",
     "qk_norm_rope",
     "quantize",
@@ -38,6 +42,7 @@ __all__ = [
     "rope_angles",
     "rope_table",
     "save",
+    "unpack_bits",
 ]
 
 # In a checkout, `bench` and `kernels_cu` lie beside this package rather than inside it.

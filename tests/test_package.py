@@ -17,6 +17,9 @@ SOURCES = sorted([*(ROOT / "cuquant").rglob("*.py"), *(ROOT / "bench").rglob("*.
 LAYERS = ("_runtime", "formats", "_ops", "_checkpoint")
 
 SIGNATURES = {
+    "convrot": "x, *, size=256, dtype=None, out=None",
+    "pack_bits": "codes, *, bits, layout, dtype=None, out=None",
+    "unpack_bits": "packed, *, bits, layout, shape, signed=False, dtype=None, out=None",
     "dequantize": "w, *, dtype=None, out=None",
     "dequantize_blockwise": "data, absmax, *, quant_type, blocksize, shape=None, code=None, dtype=None, out=None",
     "dequantize_nvfp4": "data, block_scales, global_scale, *, swizzled=True, high_first=True, dtype=None, out=None",

@@ -1,4 +1,4 @@
-"""The kernel variants that the ops can launch, found by planning launches over arrays with no memory."""
+"""Kernel variants, found by planning launches over arrays with no memory, and compiling the common ones."""
 
 from __future__ import annotations
 
@@ -7,22 +7,24 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from cuquant._ops.dequantize import plan_dequantize
-from cuquant._ops.matmul import plan_matmul
-from cuquant._ops.matmul_tilings import sizes_for_each_tiling
+from cuquant._ops.matmul import streaming
+from cuquant._ops.matmul.product import Product
+from cuquant._ops.matmul.routes import route_of
+from cuquant._ops.matmul.tilings import sizes_for_each_tiling
 from cuquant._ops.rope_launch import Heads, Rotation, plan_qk_norm_rope
-from cuquant._ops.rope_tables import ANGLE_DTYPES, POSITION_DTYPES, plan_rope_angles, plan_rope_table
+from cuquant._ops.rope_tables import plan_rope_angles, plan_rope_table
 from cuquant._runtime import backend, kernels
 from cuquant._runtime.array import Array, packed_strides
 from cuquant._runtime.backend import DeviceInfo
-from cuquant._runtime.copies import plan_copy
-from cuquant._runtime.dtypes import FLOAT32, FLOATS, INDICES, INT64, UINT8, DType, float_dtype
+from cuquant._runtime.dtypes import FLOAT32, FLOATS, INT64, DType, float_dtype
 from cuquant._runtime.kernels import Kernel, Launch
 from cuquant._runtime.libraries import NATIVE
-from cuquant.formats._base import FORMATS, Format, Shape, resolve
-from cuquant.formats._blockwise import NF4
+from cuquant.formats import FP4, NF4, NVFP4, Codebook8, Int4
+from cuquant.formats._base import Format, Shape, fitting_shape, resolve
 from cuquant.formats._nvfp4 import RawNVFP4
 
 _RAW_NVFP4 = tuple(RawNVFP4(*options) for options in itertools.product((False, True), repeat=2))
+CORE_FORMATS = (NF4(), NF4(nested=True), FP4(), Codebook8(), NVFP4(), Int4(), *_RAW_NVFP4)
 
 
 def placeholder(shape: Shape, dtype: DType, *, offset: int = 0) -> Array:
@@ -37,19 +39,25 @@ def placeholder_weight(format: Format, shape: Shape, dtype: DType, *, optional: 
     }
 
 
-def _dequantize(format: Format, shape: Shape, scales: DType, out: DType, *, optional: bool = False) -> Launch:
+def dequantize_launch(format: Format, shape: Shape, scales: DType, out: DType, *, optional: bool = False) -> Launch:
     arrays = placeholder_weight(format, shape, scales, optional=optional)
     return plan_dequantize(format, arrays, placeholder(shape, out))
 
 
-def _matmul(info: DeviceInfo, format: Format, tokens: int, shape: Shape, dtypes: Sequence[DType]) -> Launch:
-    (rows, depth), (x, scales, bias, out) = shape, dtypes
-    arrays = placeholder_weight(format, shape, scales)
-    operands = placeholder((tokens, depth), x), placeholder((rows,), bias), placeholder((tokens, rows), out)
-    return plan_matmul(info, format, arrays, *operands)
+def placeholder_product(
+    format: Format, tokens: int, shape: Shape, dtypes: Sequence[DType], *, optional: bool = False
+) -> Product:
+    """`dtypes` are those of x, the scales, the bias and the result."""
+    (rows, depth), (x, scales, bias, out) = shape[-2:], dtypes
+    operands = placeholder((tokens, depth), x), placeholder((tokens, rows), out), placeholder((rows,), bias)
+    return Product(format, shape, placeholder_weight(format, shape, scales, optional=optional), *operands)
 
 
-def _rope(
+def matmul_launch(info: DeviceInfo, product: Product) -> Launch:
+    return route_of(info, product).plan(info, product)
+
+
+def rope_launch(
     dim: int,
     rotary: int,
     dtypes: Sequence[DType],
@@ -66,68 +74,33 @@ def _rope(
     return plan_qk_norm_rope(heads, heads, rotation, eps)
 
 
-def _common_launches(info: DeviceInfo, formats: Sequence[Format], dtypes: Sequence[DType]) -> Iterator[Launch]:
-    # The first two are for the portable kernel, which float32 takes, and everything before sm_80.
-    sizes = [(1, 128, 128), (8, 128, 128), *sizes_for_each_tiling(info)]
-    for format, dtype in itertools.product(formats, dtypes):
-        yield _dequantize(format, (128, 128), dtype, dtype)
-        if format.tensor_core_span((128, 128)):
-            for tokens, rows, depth in sizes:
-                yield _matmul(info, format, tokens, (rows, depth), (dtype,) * 4)
+def _matmul_launches(info: DeviceInfo, format: Format, dtype: DType) -> Iterator[Launch]:
+    shape = fitting_shape(format, (4096, 4096))
+    typical = placeholder_product(format, 1, shape, (dtype,) * 4)
+    sizes = [(tokens, *shape) for tokens in (1, 8, 33, 130)]
+    if streaming.takes(info, typical):
+        sizes += sizes_for_each_tiling(info, streaming.feed_of(typical))
+    for tokens, rows, depth in sizes:
+        product = placeholder_product(format, tokens, fitting_shape(format, (rows, depth)), (dtype,) * 4)
+        yield matmul_launch(info, product)
+
+
+def common_launches(
+    info: DeviceInfo, decoded: Sequence[Format], multiplied: Sequence[Format], dtypes: Sequence[DType]
+) -> Iterator[Launch]:
+    for format, dtype in itertools.product(decoded, dtypes):
+        yield dequantize_launch(format, fitting_shape(format, (128, 128)), dtype, dtype)
+    for format, dtype in itertools.product(multiplied, dtypes):
+        yield from _matmul_launches(info, format, dtype)
     for dim, dtype, interleaved, eps in itertools.product((64, 128), dtypes, (False, True), (1e-6, None)):
-        yield _rope(dim, dim, (dtype, dtype, FLOAT32, dtype), interleaved=interleaved, eps=eps)
+        yield rope_launch(dim, dim, (dtype, dtype, FLOAT32, dtype), interleaved=interleaved, eps=eps)
     angles = placeholder((2, 2), FLOAT32)
     yield plan_rope_angles(placeholder((2,), INT64), 1e4, angles)
     yield plan_rope_table(angles, placeholder((2, 2, 2), FLOAT32))
 
 
-def _rare_launches(info: DeviceInfo, formats: Sequence[Format]) -> Iterator[Launch]:
-    mixed = [(a, b, c, c) for a, b, c in itertools.permutations(FLOATS)]
-    alike = [(dtype,) * 4 for dtype in FLOATS]
-    for format in formats:
-        for shape in ((128, 128), (128, 129)):
-            try:
-                format.stored(shape)
-            except ValueError:
-                continue
-            for scales, out, optional in itertools.product(FLOATS, FLOATS, (False, True)):
-                yield _dequantize(format, shape, scales, out, optional=optional)
-            for tokens, dtypes in itertools.product((1, 8), alike):
-                yield _matmul(info, format, tokens, shape, dtypes)
-        if format.tensor_core_span((128, 128)):
-            for tokens, dtypes in itertools.product((1, 16), mixed):
-                yield _matmul(info, format, tokens, (4096, 4096), dtypes)
-    head_shapes = ((2, 2), (46, 46), (72, 72), (96, 96), (128, 0), (128, 64), (256, 256), (1024, 1024))
-    for (dim, rotary), dtypes, interleaved in itertools.product(head_shapes, alike, (False, True)):
-        yield _rope(dim, rotary, dtypes, interleaved=interleaved)
-    for dim, offset, dtypes in itertools.product((128, 1024), (1, 2), alike):
-        yield _rope(dim, dim, dtypes, offset=offset, interleaved=offset == 1)
-    for dtypes, index in itertools.product(mixed, INDICES):
-        yield _rope(128, 128, dtypes, eps=None, position_dtype=index)
-    for out in FLOATS:
-        yield from (plan_rope_angles(placeholder((2,), p), 1e4, placeholder((2, 2), out)) for p in POSITION_DTYPES)
-        yield from (plan_rope_table(placeholder((2, 2), a), placeholder((2, 2, 2), out)) for a in ANGLE_DTYPES)
-    for word, axes in itertools.product((1, 2, 4, 8, 16), (1, 2, 4)):
-        source = placeholder((2,) * (axes - 1) + (word,), UINT8)
-        target = placeholder(source.shape, UINT8)
-        source.strides = (*source.strides[-2::-1], 1) if axes > 2 else (*(2 * word,) * (axes - 1), 1)
-        yield plan_copy(source, target)
-
-
-def _distinct(launches: Iterable[Launch]) -> list[Kernel]:
+def distinct_kernels(launches: Iterable[Launch]) -> list[Kernel]:
     return list(dict.fromkeys(kernels.bind(launch)[0] for launch in launches))
-
-
-def _core_formats() -> list[Format]:
-    return [*(format() for format in FORMATS.values()), NF4(nested=True), *_RAW_NVFP4]
-
-
-def every_kernel(info: DeviceInfo) -> list[Kernel]:
-    """Every code path of every kernel, in every dtype. Head sizes and mixtures of dtypes are sampled."""
-    formats = [variant for format in FORMATS.values() for variant in format.variants()]
-    return _distinct(
-        itertools.chain(_common_launches(info, [*formats, *_RAW_NVFP4], FLOATS), _rare_launches(info, formats))
-    )
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -137,13 +110,15 @@ def _as_list(value: Any) -> list[Any]:
 def precompile(*, formats: Any = None, dtypes: Any = None) -> None:
     """Compile the common kernels for the current device now, rather than on their first calls.
 
-    Covers decoding `formats` (objects or names; by default all, with their default options, and nested
-    NF4), the tensor-core matmul of those that have one, and RoPE with and without the norm for heads of
-    64 and 128. Each is compiled for `dtypes` (by default all three), with all its floats of that one dtype.
-    Any other variant is compiled on first use. All are cached on disk.
+    Covers decoding and multiplying by `formats` (objects or names), and RoPE with and without the norm for heads
+    of 64 and 128. By default it covers decoding NF4, FP4, Codebook8, NVFP4 and Int4, and multiplying by Int4.
+    Each is compiled for `dtypes` (by default all three), with all its floats of that one dtype. Any other variant
+    is compiled on first use. All are cached on disk.
     """
-    chosen_formats = _core_formats() if formats is None else [resolve(format) for format in _as_list(formats)]
+    decoded = CORE_FORMATS if formats is None else [resolve(format) for format in _as_list(formats)]
+    multiplied = [Int4()] if formats is None else decoded
     chosen_dtypes = FLOATS if dtypes is None else [float_dtype(dtype) for dtype in _as_list(dtypes)]
     active = backend.active()
     device = active.current_device()
-    kernels.compile_all(_distinct(_common_launches(active.device_info(device), chosen_formats, chosen_dtypes)), device)
+    launches = common_launches(active.device_info(device), decoded, multiplied, chosen_dtypes)
+    kernels.compile_all(distinct_kernels(launches), device)

@@ -11,7 +11,7 @@ from cuquant._runtime import backend, kernels
 from cuquant._runtime.array import Array
 from cuquant._runtime.backend import DeviceInfo
 from cuquant._runtime.copies import plan_copy
-from cuquant._runtime.dtypes import FLOATS, DType, listed
+from cuquant._runtime.dtypes import FLOATS, DType, dtype_among
 from cuquant._runtime.libraries import wrap
 
 
@@ -22,18 +22,6 @@ def same_device(arrays: Mapping[str, Array]) -> None:
             raise ValueError(
                 f"{name} is on {array.device_name} but {first_name} is on {first.device_name}: move them to one device"
             )
-
-
-def _one_of(allowed: Sequence[DType], dtype: Any) -> DType:
-    """The NumPy dtype for a `dtype=` argument: a NumPy or torch dtype, or its name."""
-    is_named = isinstance(dtype, str) or type(dtype).__module__ == "torch"
-    try:
-        resolved: DType = np.dtype(str(dtype).removeprefix("torch.") if is_named else dtype)
-    except (TypeError, ValueError):
-        raise TypeError(f"dtype must be {listed(allowed)}, got {dtype!r}") from None
-    if resolved not in allowed:
-        raise TypeError(f"dtype must be {listed(allowed)}, got {resolved}")
-    return resolved
 
 
 class Result:
@@ -82,7 +70,7 @@ class Call:
         allowed: Sequence[DType] = FLOATS,
     ) -> Result:
         """Check `dtype` and `out`. The result's dtype is `dtype`, or else `out`'s, or else `default`."""
-        chosen = None if dtype is None else _one_of(allowed, dtype)
+        chosen = None if dtype is None else dtype_among(dtype, allowed)
         array = None
         if out is not None:
             array = wrap(out, name).require_dtype(name, allowed if chosen is None else (chosen,))

@@ -50,13 +50,17 @@ def listed(choices: Sequence[object]) -> str:
     return f"{', '.join(others)} or {last}" if others else last
 
 
-def float_dtype(dtype: Any) -> DType:
-    """The NumPy dtype for a `dtype=` argument: a NumPy or torch float dtype, or its name."""
+def dtype_among(dtype: Any, allowed: Sequence[DType]) -> DType:
+    """The NumPy dtype for a `dtype=` argument: a NumPy or torch dtype, or its name."""
     is_named = isinstance(dtype, str) or type(dtype).__module__ == "torch"
     try:
         resolved: DType | None = np.dtype(str(dtype).removeprefix("torch.") if is_named else dtype)
     except (TypeError, ValueError):
         resolved = None
-    if resolved is None or resolved not in FLOATS:
-        raise TypeError(f"dtype must be {listed(FLOATS)}, got {repr(dtype) if resolved is None else resolved}")
+    if resolved is None or resolved not in allowed:
+        raise TypeError(f"dtype must be {listed(allowed)}, got {repr(dtype) if resolved is None else resolved}")
     return resolved
+
+
+def float_dtype(dtype: Any) -> DType:
+    return dtype_among(dtype, FLOATS)

@@ -16,6 +16,7 @@ from cuquant._runtime.arguments import Struct
 from cuquant._runtime.array import Array
 from cuquant._runtime.checks import round_up
 from cuquant._runtime.dtypes import DType, listed
+from cuquant.formats._feeds import Feed
 from cuquant.formats._walks import Walk, in_order
 
 Shape: TypeAlias = tuple[int, ...]
@@ -125,8 +126,8 @@ class Format(ABC):
         """If set, the decoder gives a weight whose rows are still rotated in runs of this length."""
         return None
 
-    def tensor_core_span(self, shape: Shape) -> int | None:
-        """The decoder's SCALE_SPAN, if `kernels_cu/ops/matmul_tensor_core.cuh` can take this weight."""
+    def feed(self, arrays: Mapping[str, Array], shape: Shape, x: DType) -> Feed | None:
+        """The streaming matmul's tuned way to read this weight for activations of dtype `x`, if there is one."""
         return None
 
 

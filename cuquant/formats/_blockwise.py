@@ -14,8 +14,9 @@ from cuquant._runtime import checks
 from cuquant._runtime.arguments import Constants, Struct, reads, scalar
 from cuquant._runtime.array import Array
 from cuquant._runtime.checks import ceil_div
-from cuquant._runtime.dtypes import FLOAT32, UINT8
+from cuquant._runtime.dtypes import FLOAT32, UINT8, DType
 from cuquant.formats._base import Floats, HostArrays, Shape, Stored, slabs
+from cuquant.formats._feeds import Feed, by_rows, scale_span
 from cuquant.formats._nibbles import look_up_columns, pack_nibbles, pair_table
 from cuquant.formats._rectangles import DecodedInPlace, scale_groups
 from cuquant.formats._tables import DYNAMIC_VALUES, FP4_VALUES, NF4_VALUES
@@ -121,6 +122,10 @@ class Blockwise(DecodedInPlace):
 
     def table_bytes(self) -> int:
         return self.table.values.nbytes + self.nested * DYNAMIC_VALUES.values.nbytes
+
+    def feed(self, arrays: Mapping[str, Array], shape: Shape, x: DType) -> Feed | None:
+        span = scale_span(shape[-1], self.blocksize, shape[-1])  # blocks cross rows
+        return by_rows("TableFeed", 4, span, has_pair_table=True) if self.bits == 4 else None
 
     def has_runs(self, shape: Shape, length: int) -> bool:
         return True

@@ -14,10 +14,9 @@ from cuquant._runtime.arguments import Struct
 from cuquant._runtime.array import Array
 from cuquant._runtime.dtypes import E4M3, E5M2, UINT8, DType, listed
 from cuquant.formats._base import Floats, Shape
+from cuquant.formats._feeds import Feed, by_rows, scale_span
 from cuquant.formats._nvfp4_encoders import _in_own_dtype, _rounded
 from cuquant.formats._scaled_bytes import WHOLE_ROW, WHOLE_TENSOR, ScaledBytes, Tile, tile_length
-
-__all__ = ["FP8"]
 
 
 class _Kind(NamedTuple):
@@ -113,6 +112,9 @@ class FP8(ScaledBytes):
         top = _KINDS[self.kind].largest
         clipped: Floats = np.clip(scaled, -top, top)
         return clipped
+
+    def feed(self, arrays: Mapping[str, Array], shape: Shape, x: DType) -> Feed | None:
+        return by_rows("E4M3Feed", 8, scale_span(shape[-1], self.tile.columns)) if self.kind == "e4m3" else None
 
     def decoder(self, arrays: Mapping[str, Array], shape: Shape) -> Struct:
         return self._struct(f"FP8<{self.kind.upper()}, {{}}>", "formats/fp8.cuh", arrays, shape)

@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 
 from cuquant._runtime.arguments import Constants, Struct, reads_bytes
 from cuquant._runtime.array import Array
-from cuquant._runtime.dtypes import UINT8
+from cuquant._runtime.dtypes import UINT8, DType
 from cuquant._runtime.threads import for_each
 from cuquant.formats._base import Floats, Format, HostArrays, Shape, Stored, row_slabs
+from cuquant.formats._feeds import Feed
 from cuquant.formats._gguf_encoders import ENCODERS
 
 Bytes: TypeAlias = NDArray[np.uint8]
@@ -72,6 +73,7 @@ class GGUFBlocks(Format):
     block_values: ClassVar[int]
     block_bytes: ClassVar[int]
     header: ClassVar[str]
+    tuned_feed: ClassVar[str | None] = None
     half_offsets: ClassVar[tuple[int, ...]] = (0,)  # where a block has float16 scales
 
     @abstractmethod
@@ -132,6 +134,13 @@ class GGUFBlocks(Format):
 
     def decoder(self, arrays: Mapping[str, Array], shape: Shape) -> Struct:
         return Struct(type(self).__name__, (reads_bytes(arrays["data"]), *self.tables()), self.header)
+
+    def feed(self, arrays: Mapping[str, Array], shape: Shape, x: DType) -> Feed | None:
+        row_bytes = shape[-1] // self.block_values * self.block_bytes
+        if self.tuned_feed is None or row_bytes % 2:
+            return None
+        block, is_table = (self.block_values, self.block_bytes), self.tuned_feed == "BlockTableFeed"
+        return Feed(self.tuned_feed, "gguf", block, row_multiple=8 if row_bytes % 16 else 1, has_pair_table=is_table)
 
     def has_runs(self, shape: Shape, length: int) -> bool:
         return True

@@ -32,6 +32,7 @@ class Q2_K(_KQuant):
     """GGUF's 2-bit codes with a 4-bit scale and minimum for each 16."""
 
     name = "q2_k"
+    tuned_feed = "Q2_KFeed"
     ggml_type, block_bytes = 10, 84
     half_offsets = (80, 82)
 
@@ -59,6 +60,7 @@ class Q4_K(_KQuant):
     """GGUF's 4-bit codes with a 6-bit scale and minimum for each 32."""
 
     name = "q4_k"
+    tuned_feed = "Q4_KFeed"
     ggml_type, block_bytes = 12, 144
     half_offsets = (0, 2)
 
@@ -84,6 +86,7 @@ class Q6_K(_KQuant):
     """GGUF's 6-bit codes with an 8-bit scale for each 16."""
 
     name = "q6_k"
+    tuned_feed = "Q6_KFeed"
     ggml_type, block_bytes = 14, 210
     half_offsets = (208,)
 

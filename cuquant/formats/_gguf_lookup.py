@@ -54,6 +54,7 @@ class IQ4_NL(_LookedUp):
     """GGUF's 16 unevenly spaced values with a float16 scale for each 32."""
 
     name = "iq4_nl"
+    tuned_feed = "BlockTableFeed"
     ggml_type, block_values, block_bytes = 20, 32, 18
     table, codes_at = _IQ4_VALUES, 2
 
@@ -66,6 +67,7 @@ class IQ4_XS(_LookedUp):
     """IQ4_NL's values with a 6-bit scale for each 32, under a float16 scale for each 256."""
 
     name = "iq4_xs"
+    tuned_feed = "BlockTableFeed"
     ggml_type, block_values, block_bytes = 23, 256, 136
     table, codes_at = _IQ4_VALUES, 8
 
@@ -78,6 +80,7 @@ class GGUF_MXFP4(_LookedUp):
     """GGUF's MXFP4: E2M1 codes with a power of two for each 32."""
 
     name = "gguf_mxfp4"
+    tuned_feed = "BlockTableFeed"
     ggml_type, block_values, block_bytes = 39, 32, 17
     table, codes_at = _DOUBLED_E2M1, 1
 

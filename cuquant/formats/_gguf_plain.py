@@ -22,6 +22,7 @@ class Q4_0(_Plain):
     """GGUF's 4-bit codes with a float16 scale for each 32."""
 
     name = "q4_0"
+    tuned_feed = "Q4_0Feed"
     ggml_type, block_values, block_bytes = 2, 32, 18
 
     def unpack(self, blocks: Bytes) -> Unpacked:
@@ -33,6 +34,7 @@ class Q4_1(_Plain):
     """GGUF's 4-bit codes with a float16 scale and minimum for each 32."""
 
     name = "q4_1"
+    tuned_feed = "Q4_1Feed"
     ggml_type, block_values, block_bytes = 3, 32, 20
     half_offsets = (0, 2)
 
@@ -68,6 +70,7 @@ class Q8_0(_Plain):
     """GGUF's signed bytes with a float16 scale for each 32."""
 
     name = "q8_0"
+    tuned_feed = "Q8_0Feed"
     ggml_type, block_values, block_bytes = 8, 32, 34
 
     def unpack(self, blocks: Bytes) -> Unpacked:

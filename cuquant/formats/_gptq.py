@@ -12,13 +12,12 @@ from numpy.typing import NDArray
 from cuquant._runtime.arguments import Struct, reads
 from cuquant._runtime.array import Array
 from cuquant._runtime.checks import ceil_div
-from cuquant._runtime.dtypes import CUDA_NAMES, FLOATS, INT32
+from cuquant._runtime.dtypes import CUDA_NAMES, FLOATS, INT32, DType
 from cuquant.formats._base import HostArrays, Shape, Stored
 from cuquant.formats._bit_packing import Codes, stream_words, unpack_stream
+from cuquant.formats._feeds import Feed
 from cuquant.formats._grouped import Grouped, integer_among
 from cuquant.formats._walks import Walk, by_row_octets, by_tiles
-
-__all__ = ["AWQ", "GPTQ"]
 
 _AWQ_NIBBLES = np.array([0, 4, 1, 5, 2, 6, 3, 7], np.int32)  # where in a word each of its eight rows lies
 
@@ -79,6 +78,10 @@ class GPTQ(Grouped):
         zero_words = np.int64(stream_words(shape[0], self.bits))
         return Struct(name, (*_transposed_fields(arrays, shape), zero_words), "formats/gptq.cuh")
 
+    def feed(self, arrays: Mapping[str, Array], shape: Shape, x: DType) -> Feed | None:
+        span = self._span(arrays, shape)
+        return Feed("GPTQFeed", "columns", (8, 4), span, 4, 4) if span and self.bits == 4 else None
+
     def walk(self, shape: Shape, run: int, runs: int) -> Walk:
         return by_tiles(shape[0], shape[1], run, runs)
 
@@ -116,6 +119,10 @@ class AWQ(Grouped):
     def layout(self, arrays: Mapping[str, Array], shape: Shape) -> Struct:
         name = f"AWQ<{CUDA_NAMES[arrays['scales'].dtype]}>"
         return Struct(name, _transposed_fields(arrays, shape), "formats/awq.cuh")
+
+    def feed(self, arrays: Mapping[str, Array], shape: Shape, x: DType) -> Feed | None:
+        span = self._span(arrays, shape)
+        return Feed("AWQFeed", "columns", (1, 16), span, 32, 32) if span else None
 
     def walk(self, shape: Shape, run: int, runs: int) -> Walk:
         return by_row_octets(shape[0], shape[1], run)

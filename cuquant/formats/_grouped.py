@@ -16,6 +16,7 @@ from cuquant._runtime.checks import ceil_div
 from cuquant._runtime.dtypes import listed
 from cuquant.formats._base import Floats, Format, HostArrays, Shape, as_matrix
 from cuquant.formats._bit_packing import Codes
+from cuquant.formats._feeds import scale_span
 
 
 def integer_among(value: Any, name: str, choices: Sequence[int]) -> int:
@@ -81,6 +82,9 @@ class Grouped(Format):
             return Struct(f"AdjacentGroups<{self.group_size or 0}, {layout.type}>", (layout,), layout.header)
         fields = (layout, reads(arrays["g_idx"]), np.int64(self.groups(shape[-1])))
         return Struct(f"IndexedGroups<{layout.type}>", fields, layout.header)
+
+    def _span(self, arrays: Mapping[str, Array], shape: Shape) -> int | None:
+        return None if "g_idx" in arrays else scale_span(shape[-1], self.group_size)
 
     def has_runs(self, shape: Shape, length: int) -> bool:
         return shape[-1] % length == 0 and (self.group_size or 0) % length == 0

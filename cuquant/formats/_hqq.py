@@ -17,11 +17,10 @@ from cuquant._runtime.checks import ceil_div
 from cuquant._runtime.dtypes import CUDA_NAMES, FLOATS, DType
 from cuquant.formats._base import Floats, Format, HostArrays, Shape, Stored, as_matrix
 from cuquant.formats._bit_packing import HQQ_BITS, hqq_word, pack_hqq, unpack_hqq
+from cuquant.formats._feeds import Feed, scale_span
 from cuquant.formats._grouped import checked_group_size, integer_among
 from cuquant.formats._hqq_encoder import Encoder
 from cuquant.formats._walks import Walk, by_fields
-
-__all__ = ["HQQ"]
 
 
 def _compute_dtype(arrays: Mapping[str, Array] | HostArrays) -> DType:
@@ -113,6 +112,12 @@ class HQQ(Format):
             return Struct(f"HQQAdjacent<{self.group_size}, {codes.type}, {scale_type}>", fields, "formats/hqq.cuh")
         groups = divisor(arrays["scales"].size or 1)
         return Struct(f"HQQStrided<{codes.type}, {scale_type}>", (*fields, groups), "formats/hqq.cuh")
+
+    def feed(self, arrays: Mapping[str, Array], shape: Shape, x: DType) -> Feed | None:
+        span = scale_span(shape[-1], self.group_size, shape[-1])  # groups cross rows
+        if span is None or (self.bits, self.axis, len(shape), arrays["scales"].dtype) != (4, 1, 2, x) or shape[0] % 2:
+            return None
+        return Feed("HQQFeed", "rows", (8, 8), span, line_rows=2)
 
     def has_runs(self, shape: Shape, length: int) -> bool:
         return self._matrix(shape)[1] % length == 0

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -15,8 +14,9 @@ from cuquant._runtime import checks
 from cuquant._runtime.arguments import Struct, reads, reads_bytes
 from cuquant._runtime.array import Array
 from cuquant._runtime.checks import ceil_div
-from cuquant._runtime.dtypes import CUDA_NAMES, FLOATS, INT8, UINT8
+from cuquant._runtime.dtypes import CUDA_NAMES, FLOATS, INT8, UINT8, DType
 from cuquant.formats._base import Floats, HostArrays, Shape, Stored, as_matrix, row_slabs
+from cuquant.formats._feeds import Feed, by_rows, scale_span
 from cuquant.formats._nibbles import look_up_columns, pack_nibbles, pair_table
 from cuquant.formats._rectangles import DecodedByRectangles, scale_groups
 
@@ -94,5 +94,5 @@ class Int4(DecodedByRectangles):
     def has_runs(self, shape: Shape, length: int) -> bool:
         return shape[-1] % length == 0 and (self.group_size or 0) % length == 0
 
-    def tensor_core_span(self, shape: Shape) -> int | None:
-        return math.gcd(self.group_size or 0, 128) if self.has_runs(shape, 32) else None
+    def feed(self, arrays: Mapping[str, Array], shape: Shape, x: DType) -> Feed | None:
+        return by_rows("NibbleFeed", 4, scale_span(shape[-1], self.group_size))

@@ -15,11 +15,10 @@ from cuquant._runtime.arguments import Struct
 from cuquant._runtime.array import Array
 from cuquant._runtime.dtypes import FLOAT32, INT8, DType
 from cuquant.formats._base import Floats, HostArrays, Shape, Stored
+from cuquant.formats._feeds import Feed, by_rows, scale_span
 from cuquant.formats._nvfp4_encoders import _in_own_dtype, _rounded
 from cuquant.formats._rotation import rotate, rotation_size
 from cuquant.formats._scaled_bytes import WHOLE_ROW, WHOLE_TENSOR, ScaledBytes, Tile, tile_length
-
-__all__ = ["Int8", "LLMInt8"]
 
 _LARGEST_CODE = np.float32(127)
 
@@ -28,6 +27,9 @@ class _SignedBytes(ScaledBytes):
     @property
     def code_dtypes(self) -> tuple[DType, ...]:
         return (INT8,)
+
+    def feed(self, arrays: Mapping[str, Array], shape: Shape, x: DType) -> Feed | None:
+        return by_rows("ByteFeed", 8, scale_span(shape[-1], self.tile.columns))
 
     def _numbers(self, codes: NDArray[Any]) -> Floats:
         return codes.astype(np.float32)

@@ -11,14 +11,13 @@ from numpy.typing import NDArray
 
 from cuquant._runtime.arguments import Struct, reads_bytes
 from cuquant._runtime.array import Array
-from cuquant._runtime.dtypes import E8M0, UINT8, listed
+from cuquant._runtime.dtypes import E8M0, UINT8, DType, listed
 from cuquant._runtime.threads import for_each
 from cuquant.formats._base import Floats, Format, HostArrays, Shape, Stored, slabs
+from cuquant.formats._feeds import Feed, by_rows
 from cuquant.formats._nibbles import look_up_pairs, pack_nibbles, pair_table
 from cuquant.formats._nvfp4_encoders import to_e2m1
 from cuquant.formats._tables import E2M1_VALUES
-
-__all__ = ["MXFP4"]
 
 BLOCK = 32
 _BIAS = 127
@@ -120,6 +119,9 @@ class MXFP4(Format):
     def decoder(self, arrays: Mapping[str, Array], shape: Shape) -> Struct:
         fields = (reads_bytes(arrays["data"]), E2M1_VALUES, reads_bytes(arrays["scales"]), np.int64(shape[-1] // 2))
         return Struct("MXFP4", fields, "formats/mxfp4.cuh")
+
+    def feed(self, arrays: Mapping[str, Array], shape: Shape, x: DType) -> Feed | None:
+        return by_rows("TableFeed", 4, BLOCK, has_pair_table=True)
 
     def has_runs(self, shape: Shape, length: int) -> bool:
         return BLOCK % length == 0

@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 from cuquant._runtime.arguments import Struct, boolean, reads_bytes, scalar
 from cuquant._runtime.array import Array
 from cuquant._runtime.checks import ceil_div, round_up
-from cuquant._runtime.dtypes import E4M3, FLOAT32, UINT8, listed
+from cuquant._runtime.dtypes import E4M3, FLOAT32, UINT8, DType, listed
 from cuquant.formats._base import Floats, HostArrays, Shape, Stored, as_matrix
+from cuquant.formats._feeds import Feed, by_rows, scale_span
 from cuquant.formats._nibbles import look_up_columns, pair_table
 from cuquant.formats._nvfp4_encoders import BLOCK, ENCODERS, encode
 from cuquant.formats._rectangles import DecodedByRectangles, scale_groups
@@ -87,6 +88,9 @@ class NVFP4Base(DecodedByRectangles):
         pointers = (reads_bytes(arrays["data"]), E2M1_VALUES, reads_bytes(arrays["scales"]))
         sizes = (np.int64(blocks * BLOCK // 2), np.int64(round_up(blocks, 4) if layout.swizzled else blocks))
         return Struct(f"NVFP4<{options}>", (*pointers, scalar(arrays["global_scale"]), *sizes), "formats/nvfp4.cuh")
+
+    def feed(self, arrays: Mapping[str, Array], shape: Shape, x: DType) -> Feed | None:
+        return by_rows("NVFP4Feed", 4, scale_span(shape[-1]), has_pair_table=True)
 
     def has_runs(self, shape: Shape, length: int) -> bool:
         return shape[-1] % length == 0

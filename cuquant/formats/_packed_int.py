@@ -17,9 +17,8 @@ from cuquant._runtime.dtypes import CUDA_NAMES, FLOATS, INT32, DType
 from cuquant._runtime.threads import for_each
 from cuquant.formats._base import Floats, HostArrays, Shape, Stored, as_matrix, row_slabs
 from cuquant.formats._bit_packing import Codes, pack_stream, stream_words, unpack_stream
+from cuquant.formats._feeds import Feed, by_rows
 from cuquant.formats._grouped import Grouped, integer_among
-
-__all__ = ["PackedInt"]
 
 
 def _matrix_rows(shape: Shape) -> int:
@@ -126,6 +125,9 @@ class PackedInt(Grouped):
         codes = unpack_stream(arrays["data"].reshape(count, -1)[rows], self.bits, columns)
         zeros = np.array([[self._middle]], np.uint8) if self.symmetric else self._zeros_of(arrays["zeros"], shape, rows)
         return codes, zeros, arrays["scales"].reshape(count, -1)[rows]
+
+    def feed(self, arrays: Mapping[str, Array], shape: Shape, x: DType) -> Feed | None:
+        return by_rows("NibbleFeed", 4, self._span(arrays, shape)) if self.bits == 4 else None
 
     def layout(self, arrays: Mapping[str, Array], shape: Shape) -> Struct:
         scales, rows, columns = arrays["scales"], _matrix_rows(shape), shape[-1]

@@ -16,37 +16,19 @@ template <class T> DEVICE const T* kept(const T* pointer) {
     return pointer;
 }
 
-template <class T> DEVICE f32 load_shared_float(u32 from) {
-    T value;
-    if constexpr (is_same<T, f32>) {
-        asm volatile("ld.shared.f32 %0, [%1];" : "=f"(value) : "r"(from) : "memory");
-    } else {
-        asm volatile("ld.shared.u16 %0, [%1];" : "=h"(value.bits) : "r"(from) : "memory");
-    }
-    return to_float(value);
-}
-
-DEVICE Bytes<16> load_shared_chunk(u32 from) {
-    Bytes<16> bytes;
-    asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(bytes.word[0]), "=r"(bytes.word[1]), "=r"(bytes.word[2]), "=r"(bytes.word[3])
-                 : "r"(from) : "memory");
-    return bytes;
-}
-
-// Copies 16 bytes from global to shared memory without passing through registers or L1; if not `present`,
-// it reads nothing and writes zeros. The condition is a predicate because a branch would stop the compiler
-// from mixing the copies with arithmetic. It has no cache hint: with one, ptxas 12.4 to 13.0 can emit a copy
-// that reads registers which nothing wrote.
-DEVICE void copy_async_if(bool condition, u32 to, const void* from, bool present) {
+// Copies 16 bytes from global to shared memory without passing through registers or L1. It reads the first
+// `size` and writes zeros for the rest; unless `size` is 0, all 16 must lie in the array. The condition is a
+// predicate because a branch would stop the compiler from mixing the copies with arithmetic. It has no cache
+// hint: with one, ptxas 12.4 to 13.0 can emit a copy that reads registers which nothing wrote.
+DEVICE void copy_async_if(bool condition, u32 to, const void* from, u32 size) {
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p cp.async.cg.shared.global [%1], [%2], 16, %3; }"
-                 ::"r"(u32(condition)), "r"(to), "l"(from), "r"(present ? 16 : 0) : "memory");
+                 ::"r"(u32(condition)), "r"(to), "l"(from), "r"(size) : "memory");
 }
 
-// Copies `size` bytes, at most 4, through L1, and fills the rest of the word with zeros.
-DEVICE void copy_word_async_if(bool condition, u32 to, const void* from, u32 size) {
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p cp.async.ca.shared.global [%1], [%2], 4, %3; }"
-                 ::"r"(u32(condition)), "r"(to), "l"(from), "r"(size) : "memory");
+template <class T> DEVICE T load_shared(u32 from) { return *static_cast<const T*>(__cvta_shared_to_generic(from)); }
+
+template <int SIZE> DEVICE Bytes<SIZE> load_shared_bytes(u32 from) {
+    return load_bytes<SIZE>(__cvta_shared_to_generic(from));
 }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -61,6 +43,15 @@ template <int PENDING> DEVICE void await_copies() {
 DEVICE Bytes<16> load_matrices(u32 row) {
     Bytes<16> bytes;
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(bytes.word[0]), "=r"(bytes.word[1]), "=r"(bytes.word[2]), "=r"(bytes.word[3])
+                 : "r"(row) : "memory");
+    return bytes;
+}
+
+// The same, but lane l receives 16-bit value l / 4 of rows 2 * (l % 4) and the next.
+DEVICE Bytes<16> load_matrices_transposed(u32 row) {
+    Bytes<16> bytes;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(bytes.word[0]), "=r"(bytes.word[1]), "=r"(bytes.word[2]), "=r"(bytes.word[3])
                  : "r"(row) : "memory");
     return bytes;

@@ -52,9 +52,10 @@ template <int BITS, class Scales> struct Blockwise {
         typename Kind::Shared kind;
         typename Scales::Shared scales;
     };
+    using LoadedScale = typename Scales::Loaded;
     template <int N> struct Loaded {
         Codes<N, BITS> codes;
-        typename Scales::Loaded scale;
+        LoadedScale scale;
     };
 
     DEVICE void prepare(Shared& shared) const {
@@ -62,9 +63,14 @@ template <int BITS, class Scales> struct Blockwise {
         scales.prepare(shared.scales);
     }
     template <int N> DEVICE Loaded<N> load(At at) const {
-        return {load_codes<N, BITS, true>(data, at.index), scales.load(u64(at.index) >> log2_blocksize)};
+        return {load_codes<N, BITS, true>(data, at.index), load_scale(at)};
     }
     template <int N> DEVICE Run<N, BITS> arrange(const Loaded<N>& loaded, const Shared& shared) const {
-        return {loaded.codes, scales.value(loaded.scale, shared.scales)};
+        return {loaded.codes, scaling(loaded.scale, shared)};
+    }
+
+    DEVICE LoadedScale load_scale(At at) const { return scales.load(u64(at.index) >> log2_blocksize); }
+    DEVICE Scaled scaling(LoadedScale scale, const Shared& shared) const {
+        return {scales.value(scale, shared.scales)};
     }
 };

@@ -41,9 +41,11 @@ struct GGUF_MXFP4 : GGUFLookup<32, 17> {
 
     template <int N> DEVICE Loaded<N> load(At at) const { return {locate(at), locate(at)}; }
     template <int N> DEVICE Run<N, 8> arrange(const Loaded<N>& loaded, const Shared&) const {
-        const u32 byte = loaded.scale.word();  // the least two are subnormal
-        return {loaded.codes.unpacked(), __uint_as_float(byte < 2 ? 1 << (21 + byte) : (byte - 1) << 23)};
+        return {loaded.codes.unpacked(), scale_of(loaded.scale.word())};
     }
+
+    // The least two are subnormal.
+    static DEVICE f32 scale_of(u32 byte) { return __uint_as_float(byte < 2 ? 1 << (21 + byte) : (byte - 1) << 23); }
 };
 
 // The table is E2M1 doubled, and the scale E4M3 halved. As in ggml, its top bit is ignored and 0x7F is zero.

@@ -1,5 +1,6 @@
 // The kinds of code that formats are made of. Each owns its conversions to floats.
 #pragma once
+#include "core/bits.cuh"
 #include "formats/decoder.cuh"
 
 template <int SIZE> struct Table {
@@ -14,6 +15,7 @@ template <int SIZE> struct Table {
 // The code stands for table[code]. Sixteen entries lie in sixteen banks, so their lookups never conflict.
 template <int BITS, bool HIGH_FIRST, int ENTRIES = 1 << BITS> struct Lookup {
     using Shared = Table<ENTRIES>;
+    static constexpr bool IS_HIGH_FIRST = HIGH_FIRST;
 
     template <int N, class Scaling>
     static DEVICE void to_floats(const Run<N, BITS, Scaling>& run, const Shared& table, f32 (&values)[N]) {
@@ -54,13 +56,6 @@ struct SignedBytes {
     }
 };
 
-// (word & mask) ^ flip. As C++ with two constants this takes two instructions.
-DEVICE u32 mask_and_flip(u32 word, u32 mask, u32 flip) {
-    u32 result;
-    asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(result) : "r"(word), "r"(mask), "r"(flip));
-    return result;
-}
-
 // Two's-complement nibbles, the even index low. Flipping a nibble's top bit gives code + 8, which is set
 // in the mantissa of the power of two where its lowest bit weighs 1.
 struct SignedNibbles {
@@ -73,33 +68,6 @@ struct SignedNibbles {
             const u32 word = run.codes.word[0] >> 16 * (i / 4);
             const u32 biased = mask_and_flip(word, 0xf << bit, (127 + exponent) << 23 | 8 << bit);
             values[i] = run.scaling.apply(exact_add(__uint_as_float(biased), -f32((1 << exponent) + 8)), i);
-        }
-    }
-
-    // Eight codes, unscaled, as 16-bit floats. Pair i holds codes i and i + 4.
-    template <class T> static DEVICE void to_pairs(u32 word, u32 (&pairs)[4]) {
-        constexpr u32 BOTH = 0x00010001;
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-            if constexpr (is_same<T, bf16>) {  // (128 + 8 + code) * 1 - 136
-                const u32 biased = mask_and_flip(word >> 4 * i, 0x000f * BOTH, 0x4308 * BOTH);
-                pairs[i] = pair_fma<T>(biased, 0x3f80 * BOTH, 0xc308 * BOTH);
-            } else if (i % 2 == 0) {  // (1024 + 8 + code) * 1 - 1032
-                const u32 biased = mask_and_flip(word >> 4 * i, 0x000f * BOTH, 0x6408 * BOTH);
-                pairs[i] = pair_fma<T>(biased, 0x3c00 * BOTH, 0xe408 * BOTH);
-            } else {  // float16's mantissa holds a second nibble, which saves a shift: (64 + 8 + code) * 1 - 72
-                const u32 biased = mask_and_flip(word >> 4 * (i - 1), 0x00f0 * BOTH, 0x5480 * BOTH);
-                pairs[i] = pair_fma<T>(biased, 0x3c00 * BOTH, 0xd480 * BOTH);
-            }
-        }
-    }
-
-    // Puts eight adjacent 16-bit activations in that same order: a dot product allows any order that
-    // both sides share.
-    static DEVICE void match_order(const Bytes<16>& activations, u32 (&pairs)[4]) {
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-            pairs[i] = __byte_perm(activations.word[i / 2], activations.word[i / 2 + 2], i % 2 ? 0x7632 : 0x5410);
         }
     }
 };

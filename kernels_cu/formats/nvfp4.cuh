@@ -27,10 +27,13 @@ template <bool HIGH_FIRST, bool SWIZZLED, bool DIVIDES> struct NVFP4 {
         shared.kind.fill(e2m1);
 #pragma unroll 1
         for (int byte = threadIdx.x; byte < 256; byte += blockDim.x) {
-            const f32 scale = e4m3_to_float(byte);
-            shared.scale.entry[byte] = DIVIDES ? exact_div(scale, global) : exact_mul(scale, global);
+            shared.scale.entry[byte] = with_global(e4m3_to_float(byte), global);
         }
     }
+    static DEVICE f32 with_global(f32 value, f32 global) {
+        return DIVIDES ? exact_div(value, global) : exact_mul(value, global);
+    }
+    DEVICE const u8* scale_of(At at) const { return scales + scale_index(at.row, u64(at.column) / 16); }
     DEVICE u64 scale_index(u64 row, u64 block) const {
         if constexpr (SWIZZLED) {  // tiles of 128 rows by 4 scales, the rows interleaved 32 apart
             return row / 128 * 128 * scale_columns + block / 4 * 512 + row % 32 * 16 + row / 32 % 4 * 4 + block % 4;
@@ -39,8 +42,7 @@ template <bool HIGH_FIRST, bool SWIZZLED, bool DIVIDES> struct NVFP4 {
         }
     }
     template <int N> DEVICE Loaded<N> load(At at) const {
-        return {load_codes<N, 4, HIGH_FIRST>(data + at.row * row_bytes, at.column),
-                scales[scale_index(at.row, u64(at.column) / 16)]};
+        return {load_codes<N, 4, HIGH_FIRST>(data + at.row * row_bytes, at.column), *scale_of(at)};
     }
     template <int N> DEVICE Run<N, 4> arrange(const Loaded<N>& loaded, const Shared& shared) const {
         return {loaded.codes, shared.scale.entry[loaded.scale]};

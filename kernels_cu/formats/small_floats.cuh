@@ -1,5 +1,6 @@
 // 8-bit floats, through float16, which holds every one of them: no FP8 hardware is needed.
 #pragma once
+#include "core/bits.cuh"
 #include "formats/decoder.cuh"
 
 // `widen` takes two codes, each in the top byte of its half of a word, and gives their values as a float16 pair.
@@ -10,7 +11,6 @@ struct E5M2 {
 // Moved down a bit, the fields read 2^8 too small, subnormals included. Only NaN's carry into the free exponent bit.
 struct E4M3 {
     static DEVICE u32 widen(u32 codes) {
-        constexpr u32 BOTH = 0x00010001;
         const u32 magnitudes = codes >> 1 & 0x3f80 * BOTH;
         const u32 not_numbers = (magnitudes + 0x0080 * BOTH) & 0x4000 * BOTH;
         return pair_fma<f16>((codes & 0x8000 * BOTH) | magnitudes | not_numbers, 0x5c00 * BOTH, 0x8000 * BOTH);

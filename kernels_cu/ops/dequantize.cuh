@@ -15,9 +15,13 @@ DEVICE void dequantize(Decoder decoder, Walk walk, Out* out) {
     At at[RUNS];
     typename Decoder::template Loaded<RUN> loaded[RUNS];
 #pragma unroll
-    for (int run = 0; run < RUNS; ++run) {
-        at[run] = walk.template locate<RUN, RUNS>(run);
-        if (walk.template holds<RUN>(at[run])) loaded[run] = decoder.template load<RUN>(at[run]);
+    for (int run = 0; run < RUNS; ++run) at[run] = walk.template locate<RUN, RUNS>(run);
+    // No later run exists without the first. Saying so lets runs share the loads that they have in common.
+    if (walk.template holds<RUN>(at[0])) {
+#pragma unroll
+        for (int run = 0; run < RUNS; ++run) {
+            if (walk.template holds<RUN>(at[run])) loaded[run] = decoder.template load<RUN>(at[run]);
+        }
     }
     decoder.prepare(shared);
     __syncthreads();

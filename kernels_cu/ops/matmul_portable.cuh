@@ -1,40 +1,43 @@
-// result[token, row] = sum over k of x[token, k] * weight[row, k], in float32, for any decoder and card.
+// sum[token, row] = sum over k of x[token, k] * weight[row, k], in float32, for any decoder and card.
 //
 // A warp owns ROWS weight rows and TOKENS tokens. Its lanes stride along k, RUN values at a time, and
 // add their sums by shuffles. RUN divides k; if it is more than 1, x's rows are 16-byte aligned.
 #pragma once
-#include "core/divisor.cuh"
-#include "core/early_start.cuh"
 #include "core/reductions.cuh"
 #include "formats/decoder.cuh"
 #include "ops/matmul.cuh"
 
-template <int RUN, int ROWS, int TOKENS, class Decoder, class X, class Result>
-DEVICE void matmul_portable(Decoder decoder, Activations<X> x, Result result, i32 depth, Divisor token_blocks) {
+template <int RUN, int ROWS, int TOKENS, class Decoder, class X, class Slots, class Result>
+DEVICE void matmul_portable(Decoder decoder, Activations<X> x, Slots slots, Result result, i32 depth, Divisor batches) {
+    constexpr int HALF = ROWS / 2;
     __shared__ typename Decoder::Shared shared;
     await_earlier_kernels();
     decoder.prepare(shared);
     __syncthreads();
 
-    const Division block = token_blocks.divide(blockIdx.x);
+    const Division block = batches.divide(blockIdx.x);
     const int lane = threadIdx.x % WARP;
-    const i64 first_row = (block.quotient * (blockDim.x / WARP) + threadIdx.x / WARP) * ROWS;
-    const i64 first_token = block.remainder * TOKENS;
-    if (first_row >= result.rows) return;
+    const auto batch = slots.batch(block.remainder, TOKENS);
+    const Halves halves = result.halves(batch, block.quotient * (blockDim.x / WARP) + threadIdx.x / WARP, HALF);
+    if (batch.count == 0 || halves.first >= halves.first_end) return;
 
-    // Rows and tokens past the end repeat the last one, and are not stored.
+    // Tokens past the end repeat the last one, and are not stored.
+    const X* tokens[TOKENS];
+#pragma unroll
+    for (int t = 0; t < TOKENS; ++t) tokens[t] = x.of(batch, min(u32(t), batch.count - 1));
+
     f32 sums[ROWS][TOKENS] = {};
-#pragma unroll(TOKENS == 1 ? 4 : 1)
+#pragma unroll(TOKENS == 1 && sizeof(typename Decoder::template Loaded<RUN>) <= 16 ? 4 : 1)
     for (u32 k = lane * RUN; k < depth; k += WARP * RUN) {
         f32 weights[ROWS][RUN];
 #pragma unroll
         for (int r = 0; r < ROWS; ++r) {
-            const i64 row = min(first_row + r, result.rows - 1);
+            const i64 row = halves.source(r / HALF, r % HALF);
             decode(decoder, decoder.template load<RUN>({row * depth + k, row, k}), shared, weights[r]);
         }
 #pragma unroll
         for (int t = 0; t < TOKENS; ++t) {
-            const auto values = load_vector<RUN>(x.data + min(first_token + t, result.tokens - 1) * x.stride + k);
+            const auto values = load_vector<RUN>(tokens[t] + k);
 #pragma unroll
             for (int r = 0; r < ROWS; ++r) {
 #pragma unroll
@@ -43,13 +46,13 @@ DEVICE void matmul_portable(Decoder decoder, Activations<X> x, Result result, i3
         }
     }
 
-    static_assert(ROWS * TOKENS <= WARP, "each lane stores at most one sum");
-    f32 own_sum = 0;
+    static_assert(HALF * TOKENS <= WARP, "each lane stores at most one pair of sums");
+    f32 own[2] = {};
 #pragma unroll
     for (int i = 0; i < ROWS * TOKENS; ++i) {
-        const f32 sum = sum_over_lanes<WARP>(sums[i % ROWS][i / ROWS]);
-        if (lane == i) own_sum = sum;
+        const int r = i % ROWS, t = i / ROWS;
+        const f32 sum = sum_over_lanes<WARP>(sums[r][t]);
+        if (lane == t * HALF + r % HALF) own[r / HALF] = sum;
     }
-    const i64 token = first_token + lane / ROWS, row = first_row + lane % ROWS;
-    if (lane < ROWS * TOKENS && token < result.tokens && row < result.rows) result.store(token, row, own_sum);
+    result.store(batch, lane / HALF, halves, lane % HALF, own[0], own[1]);
 }

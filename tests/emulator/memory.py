@@ -80,11 +80,11 @@ def resolve(
     yield allocation, offsets, slice(None)
 
 
-def load(addresses: Array, width: int, lanes: Array, device: int, sizes: Array | None = None) -> Array:
-    """One row per address. With `sizes`, only that many bytes of each need exist."""
+def load(addresses: Array, width: int, lanes: Array, device: int) -> Array:
+    """One row per address."""
     check_alignment("global", addresses, width, lanes)
     result = rows(np.empty(len(addresses) * width, np.uint8), width)
-    for allocation, offsets, part in resolve(addresses, width if sizes is None else sizes, lanes, device, "read"):
+    for allocation, offsets, part in resolve(addresses, width, lanes, device, "read"):
         result[part] = rows(allocation.data, width).take(offsets >> (width.bit_length() - 1))
     return result
 

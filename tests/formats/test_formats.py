@@ -11,7 +11,12 @@ from tests.support.samples import VARIANTS
 
 
 def test_names():
-    assert formats.names() == ["codebook8", "fp4", "int4", "nf4", "nvfp4"]
+    assert formats.names() == sorted(
+        """awq codebook8 fp4 fp8 gptq hqq int4 int8 llm_int8 mxfp4 nf4 nvfp4 packed_int gguf_mxfp4 gguf_nvfp4
+        q1_0 q4_0 q4_1 q5_0 q5_1 q8_0 q2_k q3_k q4_k q5_k q6_k tq1_0 tq2_0
+        iq1_s iq1_m iq2_xxs iq2_xs iq2_s iq3_xxs iq3_s iq4_nl iq4_xs""".split()  # noqa: SIM905
+    )
+    assert sorted(getattr(formats, name).name for name in formats.__all__ if name != "names") == formats.names()
 
 
 def test_defaults():
@@ -29,7 +34,7 @@ def test_variants_are_distinct_values():
 @pytest.mark.parametrize("format", VARIANTS, ids=str)
 def test_a_format_is_frozen(format):
     with pytest.raises(dataclasses.FrozenInstanceError):
-        setattr(format, dataclasses.fields(format)[0].name, None)
+        setattr(format, next((field.name for field in dataclasses.fields(format)), "name"), None)
 
 
 def test_options_are_stored_in_one_spelling():

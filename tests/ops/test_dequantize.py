@@ -13,6 +13,10 @@ from tests.support.layouts import AWKWARD
 from tests.support.samples import VARIANTS, int4_weight, normal, quantized, quantized_near, random_bytes
 
 
+def kernel_for(format):
+    return "convrot" if format.rotation_size() else "dequantize"
+
+
 def check(device, w, dtype, layout="packed"):
     out = device.out(w.shape, dtype)
     assert cuquant.dequantize(device.move(w, layout), out=out) is out
@@ -41,7 +45,7 @@ def test_every_variant_decodes_to_its_own_dtype_in_one_launch(device, rng, index
     w = quantized_near(rng, format, (131, 160), FLOATS[index % 3])
     result = cuquant.dequantize(device.move(w))
     assert_same(device.get(result), rounded(reference.decode(w), FLOATS[index % 3]), "values")
-    device.assert_launched("dequantize")
+    device.assert_launched(kernel_for(format))
 
 
 @pytest.mark.devices(*ONE_OF_EACH)
@@ -57,7 +61,7 @@ def test_every_variant_in_every_shape_that_it_takes(device, rng, format):
             continue
         device.launches.clear()
         check(device, quantized(rng, format, shape), F32)
-        device.assert_launched(*["dequantize"] * (0 not in shape))
+        device.assert_launched(*[kernel_for(format)] * (0 not in shape))
 
 
 @pytest.mark.devices(*ONE_OF_EACH)

@@ -48,7 +48,8 @@ def test_dequantize(device, rng, format, shape, dtype):
 def test_linear(device, rng, format, tokens, depth, dtype):
     x, w, bias = normal(rng, (tokens, depth), dtype), quantized(rng, format, (37, depth), dtype), normal(rng, 37, dtype)
     result = cuquant.linear(device.put(x), device.move(w), device.put(bias))
-    assert_rounds_from(device.get(result), *reference.linear(x, reference.decode(w), bias), dtype)
+    expected = reference.linear(x, reference.decode(w), bias, rounds_weights=device.rounded_weights)
+    assert_rounds_from(device.get(result), *expected, dtype)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,8 @@ def check(device, x, w, bias=None, *, dtype=None, layout="packed"):
     dtype = x.dtype if dtype is None else dtype
     out = device.out((*x.shape[:-1], w.shape[0]), dtype)
     assert cuquant.linear(device.put(x, layout), device.move(w, layout), device.put(bias, layout), out=out) is out
-    assert_rounds_from(device.get(out), *reference.linear(x, reference.decode(w), bias), dtype)
+    expected = reference.linear(x, reference.decode(w), bias, rounds_weights=device.rounded_weights)
+    assert_rounds_from(device.get(out), *expected, dtype)
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
@@ -75,9 +76,9 @@ def test_group_sizes_and_scale_dtypes(device, rng, group_size, dtype, scale_dtyp
     [
         (1, 1, 128, F16),
         (3, 131, 128, BF16),
-        (2, 264, 128, F16),
+        (2, 260, 128, F16),
         (9, 128, 7, F32),
-        (1, 96, 16, BF16),
+        (1, 96, 12, BF16),
         (2, 75, None, F32),
     ],
     ids=str,
@@ -181,9 +182,12 @@ def test_results_repeat_bit_for_bit(device, rng):
 @pytest.mark.parametrize(("index", "format"), list(enumerate(VARIANTS)), ids=list(map(str, VARIANTS)))
 def test_every_variant_in_one_launch(device, rng, index, format):
     dtype, tokens = FLOATS[index % 3], (1, 9)[index % 2]
-    w = quantized_near(rng, format, (131, 272), dtype)
+    w = quantized_near(rng, format, (160, 272), dtype)
     check(device, normal(rng, (tokens, w.shape[1]), dtype), w, normal(rng, w.shape[0], dtype))
-    device.assert_launched("matmul_portable")
+    if format.rotation_size():
+        device.assert_launched("convrot", "matmul_portable")
+    else:
+        device.assert_launched(device.matmul_kernel(dtype))
 
 
 @pytest.mark.parametrize("format", [formats.NF4(32, True), formats.Codebook8(64), formats.NVFP4("comfyui")], ids=str)

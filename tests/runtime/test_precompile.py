@@ -12,7 +12,7 @@ from cuquant import QTensor, formats
 from cuquant._runtime import backend
 from tests.emulator import emulated_gpu
 from tests.support import reference
-from tests.support.compare import BF16, F16, F32, FLOATS, assert_same, rounded
+from tests.support.compare import BF16, F32, FLOATS, assert_same, rounded
 from tests.support.samples import quantized
 
 
@@ -69,8 +69,8 @@ def test_after_the_import_common_calls_compile_nothing(dry_gpu):
 def test_formats_and_dtypes_narrow_the_work(dry_gpu):
     cuquant.precompile(formats=[formats.NF4(nested=True)], dtypes="bfloat16")
     decoders = [call for call in dry_gpu.compiled if "dequantize" in call or "matmul" in call]
-    assert len(decoders) == 1
-    assert "NestedScales" in decoders[0]
+    assert sum("dequantize" in call for call in decoders) == 1 < len(decoders)
+    assert all("NestedScales" in call and "f16" not in call.replace("bf16", "") for call in decoders)
     dry_gpu.compiled.clear()
     cuquant.precompile(formats=formats.NF4(nested=True), dtypes=[BF16])
     assert dry_gpu.compiled == []
@@ -89,7 +89,7 @@ def test_precompiled_kernels_run(device, rng, monkeypatch):
     if device.is_real:
         import_cuda()
     else:
-        cuquant.precompile(formats="nf4", dtypes=F16)
+        cuquant.precompile(formats="nf4", dtypes=F32)
     monkeypatch.setattr(backend.active(), "compile", lambda *arguments: pytest.fail("compiled on first use"))
-    w = quantized(rng, "nf4", (5, 48), F16)
-    assert_same(device.get(cuquant.dequantize(device.move(w))), rounded(reference.decode(w), F16))
+    w = quantized(rng, "nf4", (5, 48), F32)
+    assert_same(device.get(cuquant.dequantize(device.move(w))), rounded(reference.decode(w), F32))

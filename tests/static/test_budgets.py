@@ -1,26 +1,27 @@
 """What can be known of speed without a GPU: counts from the variants that 4096 x 4096 inputs dispatch."""
 
 import math
+import re
 
-import ml_dtypes
 import numpy as np
 import pytest
 
 import cuquant
+from cuquant._ops.matmul.tilings import Tiling
 from cuquant.bench import sass, toolchain
 from cuquant.bench.inputs import weight_layout
-from cuquant.formats._base import FORMATS
 from tests.emulator import emulated_gpu
+from tests.support.compare import BF16, F16
+from tests.support.feeds import K_QUANTS, MAIN
+from tests.support.samples import VARIANTS
 
 SIZE = 4096
 SECTOR = 32
-BF16 = np.dtype(ml_dtypes.bfloat16)
-VARIANTS = [variant for format in FORMATS.values() for variant in format.variants()]
 
 
-def blank_weight(gpu, format, dtype):
-    arrays = {name: gpu.zeros(*layout) for name, layout in weight_layout(format, (SIZE, SIZE), dtype).items()}
-    return cuquant.QTensor(format, (SIZE, SIZE), dtype=dtype, **arrays)
+def blank_weight(gpu, format, dtype, shape=(SIZE, SIZE)):
+    arrays = {name: gpu.zeros(*layout) for name, layout in weight_layout(format, shape, dtype).items()}
+    return cuquant.QTensor(format, shape, dtype=dtype, **arrays)
 
 
 def machine_code(launch, arch):
@@ -75,20 +76,32 @@ def test_qk_norm_rope_reads_and_writes_each_value_once(dtype, interleaved):
     assert all("128" in name for name in stores)
 
 
-@pytest.mark.parametrize("dtype", [BF16, np.dtype("float16")], ids=str)
-@pytest.mark.parametrize("tokens", [1, 8, 16])
-@pytest.mark.parametrize("arch", [80, 90])
-def test_int4_main_loop(arch, tokens, dtype):
+def streaming_launch(format, arch, tokens, dtype, depth=SIZE):
     with emulated_gpu(f"sm_{arch}") as gpu, gpu.counting(), gpu.only_blocks([0]):
-        w = blank_weight(gpu, cuquant.formats.Int4(), dtype)
-        y = cuquant.linear(gpu.zeros((tokens, SIZE), dtype), w)
-        weight_bytes = w.nbytes
-    (launch,) = gpu.launches
+        w = blank_weight(gpu, format, dtype, (SIZE, depth))
+        y = cuquant.linear(gpu.zeros((tokens, depth), dtype), w)
+        return *gpu.launches, w.nbytes + y.nbytes
+
+
+@pytest.mark.parametrize(
+    ("format", "arch", "tokens", "dtype"),
+    [
+        *((format, 90, 16, BF16) for format in MAIN),
+        *((format, 90, (1, 8)[index % 2], F16) for index, format in enumerate(MAIN)),
+        *((MAIN[0], 80, tokens, dtype) for tokens, dtype in [(1, BF16), (8, F16), (16, BF16)]),
+    ],
+    ids=str,
+)
+def test_streaming_main_loop(format, arch, tokens, dtype, monkeypatch):
+    launch, weights_and_results = streaming_launch(format, arch, tokens, dtype)
+    assert launch.geometry.blocks >= {80: 108, 90: 132}[arch]
 
     loop = sass.loop_with(machine_code(launch, arch), "HMMA")
-    # One HMMA multiplies 16 x 16 weights, 8 for each thread, by 8 tokens.
-    weights_per_thread = 8 * len(named(loop, "HMMA")) / math.ceil(tokens / 8)
-    assert len(loop) / weights_per_thread <= 3
+    # In each turn a warp takes 128 columns of so many tiles of 16 rows.
+    tiling = Tiling(*map(int, re.search(r"matmul_streaming<Tiling<(.*?)>", launch.source)[1].split(",")))
+    assert len(named(loop, "HMMA")) >= tiling.row_tiles * 8 * math.ceil(tokens / 8)
+    budget = 4.5 if format in K_QUANTS else 3 if format.name == "int4" else 3.5
+    assert len(loop) / (tiling.row_tiles * 16 * 128 / 32) <= budget
     assert not [item.name for item in loop if item.opcode in ("I2F", "I2FP", "MUFU")]
     # On sm_80 a loop's exit is spelled as a call of a local label.
     assert not [item for item in loop if item.opcode == "CALL" and ".L_x_" not in item.operands]
@@ -96,6 +109,10 @@ def test_int4_main_loop(arch, tokens, dtype):
 
     # Every cluster has to see all of x. Beyond that, each weight is fetched once and each result stored once.
     clusters = launch.geometry.blocks / launch.counters.blocks
-    least = (weight_bytes + y.nbytes + clusters * tokens * SIZE * dtype.itemsize) / SECTOR
+    least = (weights_and_results + clusters * tokens * SIZE * dtype.itemsize) / SECTOR
     assert least <= sectors_moved(launch) <= 1.05 * least
-    assert launch.counters.bank_conflicts == 0
+
+    # More turns of the loop add no conflicts: those there are come from adding up the warps' sums, once.
+    monkeypatch.setattr("cuquant._ops.matmul.streaming.choose_tiling", lambda *arguments: tiling)
+    deeper, _ = streaming_launch(format, arch, tokens, dtype, 2 * SIZE)
+    assert deeper.counters.bank_conflicts == launch.counters.bank_conflicts

@@ -5,9 +5,8 @@ from importlib import resources
 
 import pytest
 
-from cuquant._ops.matmul_tilings import tilings_for
-from cuquant._ops.variants import every_kernel
 from cuquant.bench import compile_gate, sass
+from cuquant.bench.every_kernel import every_kernel
 
 SPILLS = """extern "C" __global__ void __launch_bounds__(1024, 2) kernel(volatile float* x) {
     float held[64];
@@ -21,6 +20,11 @@ INDEXES_LOCALLY = """extern "C" __global__ void kernel(int* x) {
 }"""
 
 
+def feeds_in(header):
+    text = resources.files("cuquant.kernels_cu").joinpath(header).read_text(encoding="utf-8")
+    return re.findall(r"class Decoder, int(?: SPAN| GROUP_SPAN)?>\s+struct (\w+Feed) ", text)
+
+
 def test_the_gate_names_each_kind_of_fault():
     assert re.match(r"spills [1-9]", compile_gate.fault_of(SPILLS, 90))
     assert compile_gate.fault_of(INDEXES_LOCALLY, 90) == "spills 0 bytes and has a stack frame of 256"
@@ -29,14 +33,14 @@ def test_the_gate_names_each_kind_of_fault():
 
 
 @pytest.mark.parametrize("arch", [80, 89, 90, 120])
-def test_the_gate_covers_every_header_and_tiling(arch):
+def test_the_gate_covers_every_header_and_feed(arch):
     kernels = every_kernel(compile_gate.CARDS[arch])
     included = {header for kernel in kernels for header in re.findall(r'#line 1 "(\S+\.cuh)"', kernel.source)}
     folders = [folder for folder in resources.files("cuquant.kernels_cu").iterdir() if folder.is_dir()]
     shipped = {f"{folder.name}/{file.name}" for folder in folders for file in folder.iterdir()}
     assert included == {name for name in shipped if name.endswith(".cuh")}
-    tilings = {match[1] for kernel in kernels if (match := re.search(r"Tiling<(.*?)>", kernel.function))}
-    assert tilings == {", ".join(map(str, tiling)) for tiling in tilings_for(compile_gate.CARDS[arch])}
+    feeds = {name for file in shipped if file.startswith("feeds") for name in feeds_in(file)}
+    assert {match[1] for kernel in kernels if (match := re.search(r"Fed<(\w+)", str(kernel.signature)))} == feeds
 
 
 def test_loops_are_found_by_their_backward_branches():

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -77,7 +78,13 @@ class Device:
     def matmul_kernel(self, dtype):
         """The route for an int4 weight whose rows and groups are multiples of 32 long."""
         has_tensor_cores = not self.is_host and self.info.arch >= 80
-        return "matmul_tensor_core" if has_tensor_cores and np.dtype(dtype).itemsize == 2 else "matmul_portable"
+        return "matmul_streaming" if has_tensor_cores and np.dtype(dtype).itemsize == 2 else "matmul_portable"
+
+    @property
+    def rounded_weights(self):
+        """Whether the last launch is one that the manual allows to round weights to 16 bits."""
+        call = self.launches[-1].source.splitlines()[-2] if self.launches else ""
+        return re.search(r"matmul_tiled|DecodedFeed|Q6_KFeed|TableFeed, \d+, Blockwise", call) is not None
 
     def only_blocks(self, blocks):
         """Lets the emulator pass over the other blocks."""

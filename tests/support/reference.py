@@ -2,6 +2,7 @@
 
 import math
 
+import ml_dtypes
 import numpy as np
 
 from tests.support import reference_bytes, reference_gguf, reference_packed, vectors
@@ -85,17 +86,22 @@ def decode(w):
     return DECODERS[w.format.name](w).reshape(w.shape)
 
 
-def linear(x, weights, bias=None):
+def linear(x, weights, bias=None, *, rounds_weights=False):
     """The float64 result, and how far float32 sums may stray from it.
 
     K roundings add up like a random walk, so the bound grows with sqrt(K). The worst case, K, would be wide
     enough to hide a missing term. Each rounding of a subnormal may lose half of the smallest one.
+    `rounds_weights` allows for each weight being rounded to x's dtype, as a random walk too.
     """
+    half_step = float(ml_dtypes.finfo(x.dtype).eps) / 2 if rounds_weights else 0
     x, weights = x.astype(np.float64), weights.astype(np.float64)
     bias = 0.0 if bias is None else bias.astype(np.float64)
     depth = x.shape[-1]
     magnitude = np.abs(x) @ np.abs(weights).T + np.abs(bias)
-    return x @ weights.T + bias, (8 + 2 * math.sqrt(depth)) * ROUNDOFF * magnitude + depth * 2.0**-150
+    slack = (8 + 2 * math.sqrt(depth)) * ROUNDOFF * magnitude + depth * 2.0**-150
+    if rounds_weights:
+        slack = slack + half_step * np.minimum(magnitude, 4 * np.sqrt(np.square(x) @ np.square(weights).T))
+    return x @ weights.T + bias, slack
 
 
 def rope_table(rows, rotary, dtype=F32):

@@ -153,7 +153,10 @@ def store(operands: Operands, space: str, hints: str, vector: str, type_: str) -
 
 @instruction(f"cp.async.(ca|cg).{SHARED}.global((?:.(?:{HINT}|{PREFETCH}))*)", since=80)
 def copy_async(operands: Operands, level: str, hints: str) -> Step:
-    """The bytes move at once, and any use of them before the matching wait is a fault."""
+    """The bytes move at once, and any use of them before the matching wait is a fault.
+
+    As for compute-sanitizer, a source size between 0 and the copy's own does not shorten the read.
+    """
     target, source, size, *rest = _take_with_policy(operands, hints, 3, 4)
     width = literal(size, "u32")
     if width not in ((4, 8, 16) if level == "ca" else (16,)):
@@ -172,7 +175,7 @@ def copy_async(operands: Operands, level: str, hints: str) -> Step:
             values = memory.rows(np.zeros(len(lanes) * width, np.uint8), width)
             if len(some := np.flatnonzero(sizes)):
                 _before_global(batch, "read", addresses[some], lanes[some])
-                values[some] = memory.load(addresses[some], width, lanes[some], batch.grid.device, sizes[some])
+                values[some] = memory.load(addresses[some], width, lanes[some], batch.grid.device)
                 values.view(np.uint8).reshape(-1, width)[np.arange(width) >= sizes[:, None]] = 0
         destinations = batch.select(destination(r))
         batch.shared.store(destinations, values, lanes, asynchronous=True)

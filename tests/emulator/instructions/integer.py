@@ -81,3 +81,20 @@ def compare(relation: str, type_: str) -> Formula:
     if type_[0] == "s" and relation not in ("eq", "ne"):
         return Formula(lambda a, b: holds(a.view(dtype), b.view(dtype)), "pred", (type_, type_))
     return Formula(holds, "pred", (type_, type_))
+
+
+@formula("dp4a.u32.u32")
+def dot_bytes() -> Formula:
+    def function(a: Value, b: Value, c: Value) -> Value:
+        return sum(((a >> bit & 255) * (b >> bit & 255) for bit in (0, 8, 16, 24)), c)
+
+    return Formula(function, "u32", ("u32",) * 3)
+
+
+@formula("dp2a.(lo|hi).u32.u32")
+def dot_halves_and_bytes(part: str) -> Formula:
+    def function(a: Value, b: Value, c: Value) -> Value:
+        two = b >> 16 if part == "hi" else b
+        return (a & 0xFFFF) * (two & 255) + (a >> 16) * (two >> 8 & 255) + c
+
+    return Formula(function, "u32", ("u32",) * 3)

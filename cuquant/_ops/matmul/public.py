@@ -2,88 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cuquant._ops.matmul_tilings import PREFETCH_ROW_BYTES, ScaleShape, choose_tiling
-from cuquant._runtime.arguments import Argument, Struct, divisor, reads, reads_optional, writes
-from cuquant._runtime.array import VECTOR_BYTES, Array
-from cuquant._runtime.backend import DeviceInfo
+from cuquant._ops.convrot import plan_convrot
+from cuquant._ops.matmul.product import Product, has_aligned_rows
+from cuquant._ops.matmul.routes import multiply_on_device
+from cuquant._runtime.array import Array
 from cuquant._runtime.call import Call
-from cuquant._runtime.checks import ceil_div
-from cuquant._runtime.dtypes import CUDA_NAMES, FLOAT32, FLOATS
-from cuquant._runtime.kernels import Launch
+from cuquant._runtime.dtypes import FLOAT32, FLOATS
 from cuquant._runtime.libraries import wrap, wrap_optional
 from cuquant.formats._base import Format, HostArrays, as_matrix, row_slabs
 from cuquant.formats._int4 import Int4
 from cuquant.formats._qtensor import QTensor, Weight, weight_of
 
 MAX_DEPTH = 2**30  # the kernels count columns in 32 bits
-_MAX_TENSOR_CORE_DEPTH = 2**24  # that kernel also counts the bytes of a block's scales in 32 bits
 _HOST_SLAB_VALUES = 1 << 20  # large enough for BLAS to reach its speed
-_PORTABLE_WARPS, _PORTABLE_ROWS, _PORTABLE_RUN = 4, 4, 8
-
-
-def _token_stride(x: Array) -> int | None:
-    return x.merged_stride(0, len(x.shape) - 1)
-
-
-def _has_aligned_rows(x: Array) -> bool:
-    stride = _token_stride(x)
-    return stride is not None and x.has_adjacent_values() and (x.pointer | stride) % VECTOR_BYTES == 0
-
-
-def _plan_tensor_core(
-    info: DeviceInfo, scales: ScaleShape, operands: tuple[Argument, ...], tokens: int, rows: int, depth: int
-) -> Launch:
-    tiling = choose_tiling(info, tokens, rows, depth, scales.span)
-    token_blocks = ceil_div(tokens, tiling.tokens)
-    sizes = (np.uint32(depth), np.uint32(token_blocks), np.uint32(PREFETCH_ROW_BYTES))
-    return Launch(
-        "ops/matmul_tensor_core.cuh",
-        f"matmul_tensor_core<Tiling<{', '.join(map(str, tiling))}>>",
-        (*operands, *sizes),
-        blocks=tiling.blocks(tokens, rows),
-        threads=tiling.threads,
-        shared_bytes=tiling.shared_bytes(tokens, scales),
-        cluster=tiling.split,
-    )
-
-
-def _plan_portable(run: int, operands: tuple[Argument, ...], tokens: int, rows: int, depth: int) -> Launch:
-    warp_tokens = 1 if tokens == 1 else 8
-    token_blocks = ceil_div(tokens, warp_tokens)
-    return Launch(
-        "ops/matmul_portable.cuh",
-        f"matmul_portable<{run}, {_PORTABLE_ROWS}, {warp_tokens}>",
-        (*operands, np.int32(depth), divisor(token_blocks)),
-        blocks=ceil_div(rows, _PORTABLE_WARPS * _PORTABLE_ROWS) * token_blocks,
-        threads=32 * _PORTABLE_WARPS,
-    )
-
-
-def plan_matmul(
-    info: DeviceInfo, format: Format, arrays: Mapping[str, Array], x: Array, bias: Array | None, out: Array
-) -> Launch:
-    """`x` is packed, or has aligned rows."""
-    (tokens, rows), depth = as_matrix(out.shape), x.shape[-1]
-    x_type, out_type = CUDA_NAMES[x.dtype], CUDA_NAMES[out.dtype]
-    bias_type = x_type if bias is None else CUDA_NAMES[bias.dtype]
-    result = (writes(out), reads_optional(bias, x.dtype), np.int64(tokens), np.int64(rows))
-    operands = (
-        format.decoder(arrays, (rows, depth)),
-        Struct(f"Activations<{x_type}>", (reads(x), np.int64((_token_stride(x) or 0) // x.dtype.itemsize))),
-        Struct(f"Result<{out_type}, {bias_type}>", result),
-    )
-    span = format.tensor_core_span((rows, depth))
-    if span is not None and info.arch >= 80 and x.dtype != FLOAT32 and 0 < depth <= _MAX_TENSOR_CORE_DEPTH:
-        scales = ScaleShape(span, arrays["scales"].dtype.itemsize)
-        return _plan_tensor_core(info, scales, operands, tokens, rows, depth)
-    has_runs = depth % _PORTABLE_RUN == 0 and format.has_runs((rows, depth), _PORTABLE_RUN)
-    return _plan_portable(_PORTABLE_RUN if has_runs else 1, operands, tokens, rows, depth)
 
 
 def _matmul_on_host(
@@ -112,9 +48,14 @@ def _matmul(name: str, x: Array, weight: Weight, bias: Array | None, dtype: Any,
             host_bias = None if bias is None else call.packed(bias).numpy()
             _matmul_on_host(weight.format, weight.on_host(call), x.numpy(), host_bias, target.numpy())
         else:
-            x = x if _has_aligned_rows(x) else call.packed(x)
+            if size := weight.format.rotation_size():
+                rotated = call.temporary(x.shape, FLOAT32)
+                if rotated.size:
+                    call.launch(plan_convrot(call.packed(x), size, rotated))
+                x = rotated
+            x = x if has_aligned_rows(x) else call.packed(x)
             bias = None if bias is None else call.packed(bias)
-            call.launch(plan_matmul(call.info, weight.format, weight.packed(call), x, bias, target))
+            multiply_on_device(call, Product(weight.format, weight.shape, weight.packed(call), x, target, bias))
     return call.finish()[0]
 
 

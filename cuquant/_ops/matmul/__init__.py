@@ -1,0 +1,1 @@
+"""Multiplying by a quantized weight without decoding it to memory."""

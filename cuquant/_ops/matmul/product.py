@@ -1,0 +1,101 @@
+"""One checked matrix product, as every route takes it. `kernels_cu/ops/matmul.cuh` has the other half."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from cuquant._runtime.arguments import Struct, divisor, reads, reads_optional, writes
+from cuquant._runtime.array import VECTOR_BYTES, Array
+from cuquant._runtime.checks import ceil_div
+from cuquant._runtime.dtypes import CUDA_NAMES, FLOAT32
+from cuquant.formats._base import Format, Shape, as_matrix
+
+ACTIVATIONS = {"relu": "Relu", "silu": "Silu", "gelu": "Gelu", "gelu_tanh": "GeluTanh", "swiglu": "SwiGLU"}
+
+
+def _token_stride(x: Array) -> int | None:
+    return x.merged_stride(0, len(x.shape) - 1)
+
+
+def has_aligned_rows(x: Array) -> bool:
+    stride = _token_stride(x)
+    return stride is not None and x.has_adjacent_values() and (x.pointer | stride) % VECTOR_BYTES == 0
+
+
+class Routing(NamedTuple):
+    """The slots, sorted by expert and cut into batches of the size that the route asked for."""
+
+    order: Array
+    batches: Array  # (count, 3)
+
+
+class Product(NamedTuple):
+    """`activation(token_scales * (x @ w.T) + bias) + residual`. All but `x` are packed, and `x` has aligned rows."""
+
+    format: Format
+    shape: Shape  # the weight's: (N, K), or with `experts` (E, N, K)
+    arrays: Mapping[str, Array]
+    x: Array
+    out: Array
+    bias: Array | None = None
+    activation: str | None = None
+    residual: Array | None = None
+    token_scales: Array | None = None  # float32, one for each token of x
+    experts: Array | None = None  # one for each slot
+    routing: Routing | None = None
+
+    @property
+    def rows(self) -> int:
+        return self.shape[-2]
+
+    @property
+    def depth(self) -> int:
+        return self.shape[-1]
+
+    @property
+    def slots(self) -> int:
+        """The lines of the result: tokens, or with `experts` their choices."""
+        return as_matrix(self.out.shape)[0]
+
+    @property
+    def typical_slots(self) -> int:
+        """How many slots share a weight matrix."""
+        return self.slots if self.experts is None else ceil_div(self.slots, self.shape[0])
+
+    @property
+    def is_gated(self) -> bool:
+        return self.activation == "swiglu"
+
+    def batch_count(self, size: int) -> int:
+        """The most batches of `size` that the slots can need. Each expert may end in a short one, as may the lost."""
+        short = 0 if self.experts is None else self.shape[0]
+        return min(ceil_div(self.slots, size) + short, self.slots)
+
+    def decoder(self) -> Struct:
+        return self.format.decoder(self.arrays, self.shape)
+
+    def operands(self) -> tuple[Struct, Struct, Struct]:
+        """A kernel's `Activations`, slots and `Result`."""
+        x, out, bias, residual = self.x, self.out, self.bias, self.residual
+        stride = np.int64((_token_stride(x) or 0) // x.dtype.itemsize)
+        slots = Struct("InTurn", (np.int64(self.slots),))
+        if self.routing is not None:
+            per_token = divisor(self.slots // as_matrix(x.shape)[0])
+            slots = Struct("ByExpert", (reads(self.routing.order), reads(self.routing.batches), per_token))
+        types = (CUDA_NAMES[(out if array is None else array).dtype] for array in (out, bias, residual))
+        result = (
+            writes(out),
+            reads_optional(bias, out.dtype),
+            reads_optional(residual, out.dtype),
+            reads_optional(self.token_scales, FLOAT32),
+            np.int64(self.rows),
+            np.int64(self.rows if bias is not None and len(bias.shape) == 2 else 0),
+        )
+        return (
+            Struct(f"Activations<{CUDA_NAMES[x.dtype]}>", (reads(x), stride)),
+            slots,
+            Struct(f"Result<{ACTIVATIONS.get(self.activation or '', 'Identity')}, {', '.join(types)}>", result),
+        )

@@ -1,0 +1,126 @@
+"""How the streaming matmul divides its work. `kernels_cu/feeds/tiling.cuh` explains the terms."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from typing import NamedTuple
+
+from cuquant._runtime.backend import DeviceInfo
+from cuquant._runtime.checks import ceil_div
+from cuquant._runtime.kernels import has_hopper_launches
+from cuquant.formats._feeds import DECODED, STEP, Feed
+
+_TOKEN_PADDING = 64
+_STATIC_BYTES = 4096  # for a decoder's tables, and what the driver keeps of each block's shared memory
+
+
+class Tiling(NamedTuple):
+    row_warps: int
+    row_tiles: int
+    k_warps: int
+    token_tiles: int
+    stages: int
+    split: int
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.row_warps * self.k_warps
+
+    @property
+    def rows(self) -> int:
+        return 16 * self.row_tiles * self.row_warps
+
+    @property
+    def tokens(self) -> int:
+        return 8 * self.token_tiles
+
+    @property
+    def columns(self) -> int:
+        return STEP * self.k_warps
+
+    def blocks(self, rows: int) -> int:
+        """For one batch of tokens."""
+        return ceil_div(rows, self.rows) * self.split
+
+    def shared_bytes(self, feed: Feed, tokens: int) -> int:
+        """The dynamic part."""
+        tokens = min(tokens, self.tokens)
+        stage = feed.stage_bytes(self.rows, self.columns) + tokens * (2 * self.columns + _TOKEN_PADDING)
+        partial_sums = 4 * self.k_warps * tokens * (self.rows + 4)
+        return max(self.stages * stage, partial_sums)
+
+    def all_shared_bytes(self, feed: Feed) -> int:
+        return self.shared_bytes(feed, self.tokens) + feed.table_bytes + _STATIC_BYTES
+
+
+class _Shape(NamedTuple):
+    warps: tuple[int, int, int, int]  # a tiling's first four fields
+    per_million: float  # microseconds that an SM takes for a million weights, times one batch of tokens
+
+
+# These costs only rank the tilings. More rows for each warp share the work on x, but make fewer blocks.
+_SHAPES = (
+    _Shape((1, 2, 4, 1), 19.0),
+    _Shape((1, 4, 4, 1), 17.0),
+    _Shape((1, 4, 2, 1), 19.5),
+    _Shape((1, 2, 4, 2), 27.0),
+    _Shape((1, 4, 4, 2), 21.0),
+    _Shape((2, 4, 2, 2), 20.0),
+    _Shape((1, 4, 2, 2), 28.0),
+    _Shape((2, 2, 2, 4), 38.0),
+    _Shape((4, 2, 2, 4), 34.0),
+)
+_DECODED_SHAPES = tuple(_Shape((1, 2, 8 if tiles == 1 else 4, tiles), 1.0) for tiles in (1, 2, 4))
+_SPLIT_COSTS = {1: 0.0, 2: 0.4, 4: 0.9}  # microseconds, for the sums that cross a cluster
+
+
+def _with_stages(info: DeviceInfo, feed: Feed, shape: _Shape, split: int) -> Tiling | None:
+    """As many as leave room for a second block, whose arithmetic fills this one's waits; or else as many as fit."""
+    for stages, blocks in ((4, 2), (3, 2), (2, 2), (4, 1), (3, 1), (2, 1)):
+        tiling = Tiling(*shape.warps, stages, split)
+        if blocks * tiling.all_shared_bytes(feed) <= info.max_shared_bytes:
+            return tiling
+    return None
+
+
+@functools.cache
+def tilings_for(info: DeviceInfo, feed: Feed) -> dict[Tiling, float]:
+    """Every tiling that `choose_tiling` can return for this card and feed, with its cost for a million weights."""
+    splits = _SPLIT_COSTS if has_hopper_launches(info) else (1,)
+    found = {}
+    for shape, split in itertools.product(_DECODED_SHAPES if feed == DECODED else _SHAPES, splits):
+        tiling = _with_stages(info, feed, shape, split)
+        if tiling is not None and tiling.rows >= 2 * feed.line_rows:
+            found[tiling] = shape.per_million * (17 if feed == DECODED else 1)
+    return found
+
+
+@functools.lru_cache(maxsize=4096)
+def choose_tiling(info: DeviceInfo, feed: Feed, tokens: int, rows: int, depth: int) -> Tiling:
+    """The one with which the busiest SM should finish first, of those that give every SM work if any do."""
+    costs = tilings_for(info, feed)
+
+    def estimate(tiling: Tiling) -> tuple[bool, float]:
+        blocks = tiling.blocks(rows) * ceil_div(tokens, tiling.tokens)
+        stages = ceil_div(depth, tiling.columns)
+        busiest = ceil_div(blocks, info.sm_count) * tiling.rows * tiling.columns * ceil_div(stages, tiling.split)
+        leaves_some_idle = blocks < info.sm_count or stages < tiling.split
+        return leaves_some_idle, _SPLIT_COSTS[tiling.split] + costs[tiling] * busiest / 1e6
+
+    token_tiles = min(1 if tokens <= 8 else 2 if tokens <= 16 else 4, max(tiling.token_tiles for tiling in costs))
+    return min((tiling for tiling in costs if tiling.token_tiles == token_tiles), key=estimate)
+
+
+@functools.cache
+def sizes_for_each_tiling(info: DeviceInfo, feed: Feed) -> list[tuple[int, int, int]]:
+    """For each tiling that is ever chosen, a small (tokens, rows, depth) that is given it."""
+    if info.arch < 80:
+        return []
+    lengths = sorted({round(2 ** (power / 2)) for power in range(21)})
+    sizes = itertools.product((7, 13, 29), (32 * n for n in lengths), (256 * n for n in lengths[:15]))
+    found: dict[Tiling, tuple[int, int, int]] = {}
+    for size in sorted(sizes, key=math.prod):
+        found.setdefault(choose_tiling.__wrapped__(info, feed, *size), size)
+    return list(found.values())

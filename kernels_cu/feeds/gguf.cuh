@@ -1,0 +1,246 @@
+// Feeds for GGUF's blocks, which are staged whole, with their scales.
+//
+// Blocks are only 2-byte aligned, and two adjacent bytes are what the tensor cores' own order gives a lane.
+// Rows have an even size. Unless it is a multiple of 16, each stretch of a block's rows is whole octets.
+#pragma once
+#include "feeds/pair_table.cuh"
+
+template <class Tile, class Decoder, int LANE_BYTES = 2> struct BlockFeed : Feed<Tile, Decoder> {
+    using Base = Feed<Tile, Decoder>;
+    using Order = Twos;
+    static constexpr int VALUES = Decoder::VALUES, BYTES = Decoder::BYTES;
+    static constexpr bool SKEWED = BYTES % CHUNK != 0;
+    static constexpr int ROW_BYTES = Tile::COLUMNS / VALUES * BYTES;
+    // An odd number of chunks, so that eight rows lie in different banks.
+    static constexpr int PITCH = (ceil_div(ROW_BYTES + (SKEWED ? CHUNK - 2 : 0), CHUNK) | 1) * CHUNK;
+    static constexpr int STAGE_BYTES = Tile::ROWS * PITCH;
+
+    LineCopier<Tile::THREADS, Tile::ROWS, ROW_BYTES, PITCH, 8, SKEWED> copier;
+    u32 own_offset, own_skew, own_bytes = kept(LANE_BYTES * Tile::member());
+    u32 block;  // where the step's first block lies, in this lane's first row
+    u32 codes;  // and this lane's first bytes of it
+    u32 columns_left;
+
+    DEVICE BlockFeed(const typename Base::Context& context)
+        : Base(context), copier([&](u32 line) { return start_of(context, line); }) {
+        own_offset = kept(Base::local_row(0) * PITCH + bytes_in(Tile::k_warp() * STEP));
+        own_skew = kept(u64(start_of(context, Base::local_row(0))) % CHUNK);
+    }
+
+    static DEVICE u32 bytes_in(u32 columns) { return columns / VALUES * BYTES; }
+    // A row past the end stands in the last octet, where it keeps its alignment.
+    static DEVICE const u8* start_of(const typename Base::Context& context, u32 line) {
+        const u32 size = bytes_in(context.share.depth);
+        const i64 row = context.share.row(line);
+        return context.data + (size % CHUNK ? row / 8 * 8 + line % 8 : row) * size;
+    }
+
+    DEVICE void prefetch() const { copier.prefetch(bytes_in(this->share.begin), bytes_in(this->share.end)); }
+    DEVICE void start(u32 stage, u32 column) const {
+        copier.template start<true>(stage, bytes_in(column), bytes_in(this->share.end));
+    }
+    DEVICE void open(u32 stage, u32 column) {
+        block = stage + own_offset + (SKEWED ? (own_skew + column / Tile::COLUMNS * ROW_BYTES) % CHUNK : 0);
+        codes = block + own_bytes;
+        columns_left = this->share.end - column;
+    }
+
+    // Which half of a block of 256 this warp takes.
+    static DEVICE u32 half() { return Tile::k_warp() % 2; }
+    // A block of 32. Past the end lies the next row, whose scale might be NaN, so the first stands in.
+    DEVICE u32 small_block(int chunk) const { return block + (32 * chunk < columns_left ? chunk * BYTES : 0); }
+
+    template <class T> static DEVICE T read(u32 from, int octet) { return load_shared<T>(from + 8 * octet * PITCH); }
+    static DEVICE f32 read_half(u32 from, int octet) { return to_float(f16{read<u16>(from, octet)}); }
+    // Of 16 bytes, this lane's four: its first two are the halves' low bytes, and its others the high ones.
+    static DEVICE u32 read_four(u32 from, int octet) {
+        return __byte_perm(read<u16>(from, octet), read<u16>(from + 8, octet), 0x5140);
+    }
+};
+
+template <class Tile, class X, class Decoder, int> struct Q8_0Feed : BlockFeed<Tile, Decoder> {
+    using Base = BlockFeed<Tile, Decoder>;
+    using Base::Base;
+    static constexpr int SPAN = 32, EXPONENT = Pairs<X>::UNIT;
+
+    DEVICE void decode(int octet, RowStep<SPAN>& row) const {
+#pragma unroll
+        for (int i = 0; i < STEP_PAIRS; ++i) {
+            if (i % 4 == 0) row.scales[0][i / 4] = Base::read_half(this->small_block(i / 4), octet);
+            const u32 two = Base::template read<u16>(this->codes + i / 4 * Base::BYTES + 2 + i % 4 * 8, octet);
+            row.pairs[0][i] = Pairs<X>::from_signed_bytes(two, 0);
+        }
+    }
+};
+
+template <class Tile, class X, class Decoder, int> struct Q4_0Feed : BlockFeed<Tile, Decoder> {
+    using Base = BlockFeed<Tile, Decoder>;
+    using Base::Base;
+    using Order = CrossedTwos;
+    static constexpr int SPAN = 32, EXPONENT = Pairs<X>::UNIT;
+
+    DEVICE void decode(int octet, RowStep<SPAN>& row) const {
+#pragma unroll
+        for (int i = 0; i < STEP_PAIRS; ++i) {
+            if (i % 4 == 0) row.scales[0][i / 4] = Base::read_half(this->small_block(i / 4), octet);
+            const u32 word = Base::read_four(this->codes + i / 4 * Base::BYTES + 2, octet);
+            row.pairs[0][i] = Pairs<X>::from_nibbles(word, i % 4, Pairs<X>::zero_at_power(3));
+        }
+    }
+};
+
+// The minimum is a second term. Its pairs are ones, so all rows share its sums. These blocks are whole words.
+template <class Tile, class X, class Decoder, int> struct Q4_1Feed : BlockFeed<Tile, Decoder, 4> {
+    using Base = BlockFeed<Tile, Decoder, 4>;
+    using Base::Base;
+    using Order = ZippedFours;
+    static constexpr int SPAN = 32, TERMS = 2, EXPONENT = Pairs<X>::UNIT;
+
+    DEVICE void decode(int octet, RowStep<SPAN, TERMS>& row) const {
+#pragma unroll
+        for (int chunk = 0; chunk < 4; ++chunk) {
+            const Vector<f16, 2> both = {Base::template read<u32>(this->small_block(chunk), octet)};
+            row.scales[0][chunk] = both[0], row.scales[1][chunk] = both[1];
+            const u32 word = Base::template read<u32>(this->codes + chunk * Base::BYTES + 4, octet);
+#pragma unroll
+            for (int i = 0; i < 4; ++i) {
+                row.pairs[0][4 * chunk + i % 2 * 2 + i / 2] = Pairs<X>::from_nibbles(word, i);
+                row.pairs[1][4 * chunk + i] = Pairs<X>::power(EXPONENT);
+            }
+        }
+    }
+};
+
+// An unsigned byte of a word times `scale`, which has few enough bits for that to be exact.
+DEVICE f32 byte_times(u32 word, int byte, f32 scale) {
+    return exact_fma(__uint_as_float(__byte_perm(word, 0x4b000000, 0x7440 + byte)), scale, exact_mul(scale, -0x1p23f));
+}
+
+template <class Tile, class X, class Decoder, int> struct Q4_KFeed : BlockFeed<Tile, Decoder> {
+    using Base = BlockFeed<Tile, Decoder>;
+    using Base::Base;
+    using P = Pairs<X>;
+    static constexpr int SPAN = 32, TERMS = 2, EXPONENT = P::UNIT;
+
+    // The second half's 6-bit scales come in two pieces. With these, one formula serves both halves.
+    u32 low_mask = kept(Base::half() ? 0x0f0f0f0f : 0), high_mask = kept(Base::half() ? 0x30303030 : 0x3f3f3f3f);
+    u32 high_shift = kept(2 * Base::half());
+
+    DEVICE void decode(int octet, RowStep<SPAN, TERMS>& row) const {
+        const uint4 head = Base::template read<uint4>(this->block, octet);
+        const Vector<f16, 2> d = {head.x};
+        const u32 scales = head.w & low_mask | head.y >> high_shift & high_mask;
+        const u32 minima = head.w >> 4 & low_mask | head.z >> high_shift & high_mask;
+#pragma unroll
+        for (int part = 0; part < 4; ++part) {
+            row.scales[0][part] = byte_times(scales, part, d[0]);
+            row.scales[1][part] = byte_times(minima, part, d[1]);
+            const u32 word = Base::read_four(this->codes + 16 + 64 * Base::half() + 16 * part, octet);
+#pragma unroll
+            for (int i = 0; i < 4; ++i) {
+                row.pairs[0][part / 2 * 8 + i % 2 * 4 + part % 2 * 2 + i / 2] = P::from_nibbles(word, i);
+                row.pairs[1][4 * part + i] = P::SIGNS | P::power(EXPONENT);
+            }
+        }
+    }
+};
+
+// Groups of 16 are too short to scale by their sums, so their integer scales multiply the codes. Left as
+// subnormals, the codes need no conversion of their own if those scales are raised by this power of two.
+template <class X> constexpr int BOOST = is_same<X, bf16> ? 126 : 15;
+
+// A code times its 4-bit scale is exact in 16 bits. The 4-bit minima are a second term.
+template <class Tile, class X, class Decoder, int> struct Q2_KFeed : BlockFeed<Tile, Decoder> {
+    using Base = BlockFeed<Tile, Decoder>;
+    using Base::Base;
+    using P = Pairs<X>;
+    using Order = CrossedTwos;  // so that both of a chunk's multiplications take the same minima
+    static constexpr int SPAN = STEP, TERMS = 2, EXPONENT = P::TINY + P::UNIT + BOOST<X>;
+
+    DEVICE void decode(int octet, RowStep<SPAN, TERMS>& row) const {
+        const Vector<f16, 2> d = {Base::template read<u32>(this->block + 80, octet)};
+        row.scales[0][0] = d[0], row.scales[1][0] = exact_mul(d[1], -1.0f / (1 << P::UNIT - EXPONENT));
+#pragma unroll
+        for (int chunk = 0; chunk < 4; ++chunk) {
+            const u32 four = Base::template read<u32>(this->block + 8 * Base::half() + chunk / 2 * 4, octet);
+            const u32 groups = spread_bytes(four, chunk % 2), minima = P::from_nibbles(groups, 1);
+            const u32 scales = P::times(P::from_nibbles(groups, 0), P::power(BOOST<X> - 2 * chunk));
+#pragma unroll
+            for (int i = 0; i < 4; ++i) {
+                const u32 word = Base::read_four(this->codes + 16 + 32 * Base::half() + i % 2 * 16, octet);
+                row.pairs[0][4 * chunk + i] =
+                    P::times(word >> i / 2 * 8 & 3 * BOTH << 2 * chunk, repeat_half(scales, i % 2));
+                row.pairs[1][4 * chunk + i] = repeat_half(minima, i % 2);
+            }
+        }
+    }
+};
+
+// A code less 32, times its group's 8-bit scale, is one multiply-add, and is rounded once.
+template <class Tile, class X, class Decoder, int> struct Q6_KFeed : BlockFeed<Tile, Decoder> {
+    using Base = BlockFeed<Tile, Decoder>;
+    using Base::Base;
+    using P = Pairs<X>;
+    static constexpr int SPAN = STEP, EXPONENT = P::TINY + P::UNIT + BOOST<X>;
+
+    // Four codes of a group, a byte each.
+    DEVICE u32 codes_of(int octet, int chunk, int group) const {
+        const u32 low = Base::read_four(this->codes + 64 * Base::half() + chunk % 2 * 32 + 16 * group, octet);
+        const u32 all_high = Base::read_four(this->codes + 128 + 32 * Base::half() + 16 * group, octet);
+        const u32 high = all_high & 0x33333333 << chunk % 2 * 2;
+        return select_bits(low >> chunk / 2 * 4, chunk == 3 ? high >> 2 : high << 4 - 2 * chunk, 0x0f0f0f0f);
+    }
+
+    DEVICE void decode(int octet, RowStep<SPAN>& row) const {
+        row.scales[0][0] = Base::read_half(this->block + 208, octet);
+#pragma unroll
+        for (int chunk = 0; chunk < 4; ++chunk) {
+            const u32 two = Base::template read<u16>(this->block + 192 + 8 * Base::half() + 2 * chunk, octet);
+            const u32 scales = P::from_signed_bytes(two, 0), factors = P::times(scales, P::power(BOOST<X>));
+            const u32 offsets = P::times(scales, P::SIGNS | P::power(5 + P::TINY + BOOST<X>));
+#pragma unroll
+            for (int i = 0; i < 4; ++i) {
+                const u32 code = __byte_perm(codes_of(octet, chunk, i / 2), 0, i % 2 ? 0x4341 : 0x4240);
+                row.pairs[0][4 * chunk + i] =
+                    pair_fma<X>(code, repeat_half(factors, i / 2), repeat_half(offsets, i / 2));
+            }
+        }
+    }
+};
+
+// IQ4_NL, IQ4_XS and MXFP4: sixteen bytes of table codes for each scale. Bytes are read singly.
+template <class Tile, class X, class Decoder, int> struct BlockTableFeed : BlockFeed<Tile, Decoder> {
+    using Base = BlockFeed<Tile, Decoder>;
+    using Base::Base;
+    using Order = ZippedTwos;
+    using Tables = PairTable;
+    static constexpr int SPAN = 32;
+
+    PairLookup<X> lookup;
+
+    DEVICE void prepare(PairTable& table) {
+        lookup.template fill<Tile::THREADS, false, false>(table, this->shared.kind);
+    }
+
+    DEVICE f32 scale(int octet, int chunk) const {
+        if constexpr (Base::VALUES == 256) {
+            const uint2 head = Base::template read<uint2>(this->block, octet);
+            const u32 group = 4 * Base::half() + chunk;
+            const u32 code = head.y >> 4 * group & 15 | head.x >> 12 + 2 * group & 48;
+            return exact_mul(byte_to_float(code, 0, 32), to_float(f16{u16(head.x)}));
+        } else if constexpr (Base::BYTES == 17) {
+            return Decoder::scale_of(Base::template read<u8>(this->small_block(chunk), octet));
+        } else {
+            return Base::read_half(this->small_block(chunk), octet);
+        }
+    }
+
+    DEVICE void decode(int octet, RowStep<SPAN>& row) const {
+#pragma unroll
+        for (int i = 0; i < STEP_PAIRS; ++i) {
+            if (i % 4 == 0) row.scales[0][i / 4] = scale(octet, i / 4);
+            const u32 first = Base::VALUES == 256 ? 8 + 64 * Base::half() + i / 4 * 16 : (i / 4 + 1) * Base::BYTES - 16;
+            row.pairs[0][i] = lookup.of(Base::template read<u8>(this->codes + first + i % 4 / 2 * 8 + i % 2, octet), 0);
+        }
+    }
+};

@@ -1,0 +1,62 @@
+// The orders in which a quad's lanes hold 32 columns, as four pairs each. A dot product allows any order that
+// both sides share, so the weights come as they fall out of their bytes, and the activations are read to match.
+//
+// A lane reads at `offset` in the staged line of `token`. Lines are PADDING apart, against bank conflicts.
+#pragma once
+#include "core/tensor_cores.cuh"
+
+// The low halves of two words, and their high halves; then the same for two more.
+DEVICE Bytes<16> zip_halves(u32 a, u32 b, u32 c, u32 d) {
+    return {__byte_perm(a, b, 0x5410), __byte_perm(a, b, 0x7632), __byte_perm(c, d, 0x5410), __byte_perm(c, d, 0x7632)};
+}
+
+// Member m holds columns 8m + (0, 1), (2, 3), (4, 5), (6, 7).
+struct Eights {
+    static constexpr int PADDING = 64;
+
+    static DEVICE u32 token(u32 lane) { return lane / 4; }
+    static DEVICE u32 offset(u32 lane) { return lane % 4 * 16; }
+    static DEVICE Bytes<16> read(u32 from) { return load_shared_bytes<16>(from); }
+};
+
+// 8m + (0, 4), (1, 5), (2, 6), (3, 7): the nibbles of a word.
+struct ZippedEights : Eights {
+    static DEVICE Bytes<16> read(u32 from) {
+        const Bytes<16> x = Eights::read(from);
+        return zip_halves(x.word[0], x.word[2], x.word[1], x.word[3]);
+    }
+};
+
+// 4m + (0, 2), (1, 3), (16, 18), (17, 19): the nibbles of a word of a GGUF block.
+struct ZippedFours {
+    static constexpr int PADDING = 32;
+
+    static DEVICE u32 token(u32 lane) { return lane / 4; }
+    static DEVICE u32 offset(u32 lane) { return lane % 4 * 8; }
+    static DEVICE Bytes<16> read(u32 from) {
+        const Bytes<8> low = load_shared_bytes<8>(from), high = load_shared_bytes<8>(from + 32);
+        return zip_halves(low.word[0], low.word[1], high.word[0], high.word[1]);
+    }
+};
+
+// 2m + (0, 1), (8, 9), (16, 17), (24, 25): the tensor cores' own order.
+struct Twos {
+    static constexpr int PADDING = 16;
+
+    static DEVICE u32 token(u32 lane) { return lane % 8; }
+    static DEVICE u32 offset(u32 lane) { return lane / 8 * 16; }
+    static DEVICE Bytes<16> read(u32 from) { return load_matrices(from); }
+};
+
+// 2m + (0, 1), (16, 17), (8, 9), (24, 25).
+struct CrossedTwos : Twos {
+    static DEVICE u32 offset(u32 lane) { return lane / 8 % 2 * 32 + lane / 16 * 16; }
+};
+
+// 2m + (0, 16), (1, 17), (8, 24), (9, 25): the bytes of a GGUF block.
+struct ZippedTwos : Twos {
+    static DEVICE Bytes<16> read(u32 from) {
+        const Bytes<16> x = Twos::read(from);
+        return zip_halves(x.word[0], x.word[2], x.word[1], x.word[3]);
+    }
+};

@@ -1,0 +1,26 @@
+"""The formats that the streaming matmul has a tuned feed for."""
+
+from cuquant import formats
+from cuquant._ops.matmul import streaming
+from cuquant._ops.variants import placeholder_product
+from cuquant.formats._base import resolve
+from tests.support.compare import BF16
+
+K_QUANTS = [formats.Q2_K(), formats.Q4_K(), formats.Q6_K()]
+MAIN = [*map(resolve, ["int4", "nf4", "fp4", "nvfp4", "mxfp4", "q4_0", "q4_1", "q8_0"]), *K_QUANTS]
+MAIN += map(resolve, ["int8", "fp8", "gptq", "awq", "hqq"])
+TUNED = [
+    *MAIN,
+    *map(resolve, ["iq4_nl", "iq4_xs", "gguf_mxfp4", "llm_int8", "packed_int"]),
+    formats.NF4(256, nested=True),
+    formats.NVFP4("comfyui"),
+    formats.NVFP4("compressed-tensors"),
+    formats.FP8(per=(16, 64)),
+    formats.GPTQ(4, 32, 2),
+    formats.AWQ(64),
+    formats.PackedInt(4, 64, symmetric=False),
+]
+
+
+def feed_of(format, shape=(4096, 4096)):
+    return streaming.feed_of(placeholder_product(format, 1, shape, (BF16,) * 4))
