@@ -33,7 +33,7 @@ class Model(NamedTuple):
     container: Container
     contents: Contents
     folder: Path  # where its configuration would be
-    index: Path | None = None
+    index_file: Path | None = None
 
 
 def listing(folder: Path) -> dict[str, Path]:

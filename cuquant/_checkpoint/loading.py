@@ -31,7 +31,7 @@ class Checkpoint(Mapping[str, Tensor]):
         self._entries: dict[str, Entry] | None = entries
         self._container: Container = model.container
         self._files: tuple[Path, ...] = tuple(model.contents.metadata)
-        self._index: Path | None = model.index
+        self._index: Path | None = model.index_file
         self._file_of: dict[str, Path] = {name: entry.path for name, entry in entries.items()}
         self._config: Config = config
         self._metadata: dict[str, Any] = {}

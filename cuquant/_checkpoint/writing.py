@@ -48,6 +48,10 @@ def _on_host(name: str, tensor: Any) -> Tensor:
     return QTensor(tensor.format, tensor.shape, dtype=tensor.dtype, **arrays)
 
 
+def _is_mark(key: str, value: str) -> bool:
+    return key == comfyui.HEADER_KEY or (key == modelopt.HEADER_KEY and "modelopt" in value.lower())
+
+
 class _GGUFBody:
     def __init__(self, metadata: Mapping[str, Any]) -> None:
         self._alignment = gguf_file.alignment_of(metadata)
@@ -83,10 +87,10 @@ class _SafetensorsBody:
                 raise TypeError(f"metadata[{key!r}] must be a string in safetensors, got {type(value).__name__}")
         self._metadata = {key: value for key, value in metadata.items() if key != notes.KEY}
         self._spool, self._for_transformers = spool, for_transformers
-        self._records: dict[str, safetensors_file.Record] = {}
+        self.records: dict[str, safetensors_file.Record] = {}
         self._waiting: list[str] = []
         self._notes: dict[str, Any] = {}
-        self._marks: dict[str, str] = {}
+        self._marks = {"format": "pt"} if for_transformers else {}
         self._has_plain_bytes = False
 
     def _pieces(self, name: str, weight: QTensor) -> dict[str, NDArray[Any]]:
@@ -112,29 +116,30 @@ class _SafetensorsBody:
             pieces = {name: tensor}
             self._has_plain_bytes |= tensor.itemsize == 1 and is_weight(name)
         for key, array in pieces.items():
-            if key in self._records or key == safetensors_file.METADATA_KEY:
+            if key in self.records or key == safetensors_file.METADATA_KEY:
                 raise ValueError(f"{name!r} needs the name {key!r} in the file, which is taken")
             if array.dtype not in safetensors_file.TYPE_NAMES:
                 raise TypeError(f"{name!r} has the dtype {array.dtype}, which safetensors lacks")
             target = self._spool if array.nbytes % safetensors_file.ALIGNMENT else file
             start = target.tell()
-            self._records[key] = safetensors_file.Record(array.dtype, array.shape, start, start + array.nbytes)
+            self.records[key] = safetensors_file.Record(array.dtype, array.shape, start, start + array.nbytes)
             self._waiting += [key] * (target is self._spool)
             write_array(target, array)
 
     def finish(self, file: IO[bytes]) -> bytes:
-        for name in sorted(self._waiting, key=lambda name: -self._records[name].dtype.itemsize):
-            record, start = self._records[name], file.tell()
+        for name in sorted(self._waiting, key=lambda name: -self.records[name].dtype.itemsize):
+            record, start = self.records[name], file.tell()
             self._spool.seek(record.start)
             for position in range(record.start, record.stop, CHUNK_BYTES):
                 file.write(self._spool.read(min(CHUNK_BYTES, record.stop - position)))
-            self._records[name] = record._replace(start=start, stop=file.tell())
+            self.records[name] = record._replace(start=start, stop=file.tell())
         # The caller's marks can be true only of codes that it passed as plain arrays. Otherwise they are a source's.
-        stale = () if self._has_plain_bytes else (comfyui.HEADER_KEY, modelopt.HEADER_KEY)
-        metadata = self._marks | {key: value for key, value in self._metadata.items() if key not in stale}
+        metadata = self._marks | {
+            key: value for key, value in self._metadata.items() if self._has_plain_bytes or not _is_mark(key, value)
+        }
         if self._notes:
             metadata[notes.KEY] = json.dumps(self._notes, separators=(",", ":"))
-        return safetensors_file.header(self._records, metadata)
+        return safetensors_file.header(self.records, metadata)
 
 
 class Writer:
@@ -193,7 +198,7 @@ class Writer:
     @property
     def stored_sizes(self) -> dict[str, int]:
         assert isinstance(self._body, _SafetensorsBody), "only safetensors has an index"
-        return {name: record.stop - record.start for name, record in self._body._records.items()}
+        return {name: record.stop - record.start for name, record in self._body.records.items()}
 
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
         with self._cleanup:

@@ -17,13 +17,14 @@ from cuquant.formats._base import Format
 from cuquant.formats._qtensor import QTensor
 
 HEADER_KEY = "_quantization_metadata"
+_DEEPEST_PREFIX = 8
 _NVFP4 = formats.NVFP4("comfyui")
 _FP8 = {"float8-e4m3fn": E4M3, "float8-e5m2": E5M2}
 
 
 def _tails(module: str) -> list[str]:
     """The name, and what is left of it without each prefix, longest first."""
-    parts = module.split(".")
+    parts = module.split(".", _DEEPEST_PREFIX)
     return [".".join(parts[start:]) for start in range(len(parts))]
 
 

@@ -11,6 +11,7 @@ from cuquant import formats
 from cuquant._checkpoint.config import dtype_named, number
 from cuquant._checkpoint.errors import quoted
 from cuquant._checkpoint.layers import Convention, Layer, Pieces, as_bytes, half_dtype, stored_arrays, text_tensor
+from cuquant._runtime import checks
 from cuquant._runtime.dtypes import FLOATS, INT32, INT64, UINT8, listed
 from cuquant.formats._qtensor import QTensor
 
@@ -38,7 +39,7 @@ def _read(layer: Layer) -> QTensor:
     words = layer.take(f"{module}W_q", rank=2)
     scales, zeros = layer.take(f"{module}scale", FLOATS), layer.take(f"{module}zero", FLOATS)
     bits, shape = _bits(layer), layer.take_shape(f"{module}shape")
-    axis = number(layer.take_number(f"{module}axis"), "axis")
+    axis = checks.integer(layer.take_number(f"{module}axis"), "HQQ's axis")
     flags = {flag: layer.take_number(module + flag) for flag in _FLAGS if module + flag in layer}
     if flags.get("quant_scale") or flags.get("quant_zero") or not flags.get("channel_wise", True):
         raise ValueError("HQQ with quantized scales or zeros, or without channel_wise, is not supported")

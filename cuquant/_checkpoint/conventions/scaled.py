@@ -42,7 +42,7 @@ def _tile(layer: Layer, kind: str, shape: tuple[int, int], counts: tuple[int, in
 
     def reading(scheme: schemes.Scheme) -> tuple[int, int] | None:
         tile = scheme.block if scheme.strategy == "block" else (1, scheme.group_size or max(shape[1], 1))
-        return fitting(tile) if (scheme.kind, scheme.bits) == (kind, 8) else None
+        return fitting(tile) if scheme.kind == kind and (kind == "int" or scheme.bits == 8) else None
 
     shapes = f"{counts} scales for a weight of shape {shape}"
     if (stated := schemes.tile_of(layer.config.quantization.get("weight_block_size"), "weight_block_size")) is not None:
@@ -57,7 +57,8 @@ def _tile(layer: Layer, kind: str, shape: tuple[int, int], counts: tuple[int, in
 
 def _format(layer: Layer, data: NDArray[Any], scales: NDArray[Any], rotation: int | None) -> Format:
     per: str | tuple[int, int] = "tensor" if scales.size == 1 else "row"
-    if scales.size != 1 and scales.shape != (*data.shape[:-1], 1):
+    is_tiled = bool(layer.config.quantization.get("weight_block_size")) and scales.ndim == data.ndim >= 2
+    if is_tiled or (scales.size != 1 and scales.shape != (*data.shape[:-1], 1)):
         if scales.ndim != data.ndim or scales.shape[:-2] != data.shape[:-2]:
             raise ValueError(f"its scales' shape, {scales.shape}, disagrees with its own, {data.shape}")
         matrix, counts = ((math.prod(shape[-2:-1]), shape[-1]) for shape in (data.shape, scales.shape))

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import bisect
 import re
 from collections import defaultdict
 from typing import Any
 
+from cuquant._checkpoint import notes
 from cuquant._checkpoint.errors import bad_file, quoted
 from cuquant._checkpoint.layers import Pool, is_weight, module_of
 
@@ -32,16 +34,17 @@ def _is_codes(array: Any) -> bool:
     return bool(is_narrow and array.ndim >= 2)
 
 
-def _cause(pool: Pool, name: str, siblings: list[str], old_marks: tuple[str, ...]) -> str | None:
-    leaf, dtype = name[len(module_of(name)) :], pool.entries[name].tensor.dtype
+def _cause(pool: Pool, name: str, companions: list[str], old_marks: tuple[str, ...]) -> str | None:
+    """`companions` are the sorted names in the tensor's module that look like scales."""
+    module, dtype = module_of(name), pool.entries[name].tensor.dtype
     for (codes, other), library in _OTHER_LIBRARIES.items():
-        if leaf == codes and other in siblings:
+        if name == module + codes and module + other in pool.unclaimed:
             return f"is in {library}'s layout, which is not supported"
-    companions = [other for other in siblings if other != leaf and _COMPANION.search(other)]
     if is_weight(name) and companions:
         return f"is {dtype} beside {quoted(companions)}: its scale is missing, or its kind is not supported"
-    if own := [other for other in companions if other.startswith(f"{leaf}_")]:
-        return f"is {dtype} beside {quoted(own)}, a kind of layer that is not supported"
+    after = bisect.bisect_left(companions, f"{name}_")
+    if after < len(companions) and companions[after].startswith(f"{name}_"):
+        return f"is {dtype} beside {quoted(companions[after])}, a kind of layer that is not supported"
     if is_weight(name) and (pool.config.method or name.startswith(old_marks)):
         claim = f"the config says {quoted(pool.config.method)}" if pool.config.method else f"there is a {_OLD_FP8_MARK}"
         return f"is {dtype} and {claim}, but its scales are missing"
@@ -52,22 +55,22 @@ def refuse_unknown_method(pool: Pool) -> None:
     """Other libraries reuse the supported names for layouts of their own."""
     if pool.config.method not in _METHODS:
         for name, entry in pool.entries.items():
-            if _is_codes(entry.tensor):
+            if _is_codes(entry.tensor) and notes.KEY not in pool.metadata[entry.path]:
                 cause = f"the config's quant_method, {quoted(pool.config.method)}, is not supported"
                 raise bad_file(entry.path, cause, name)
 
 
 def refuse_leftovers(pool: Pool, weights: set[str]) -> None:
     """`weights` names the layers that were joined."""
-    leaves: dict[str, list[str]] = defaultdict(list)
-    for name in pool.unclaimed:
-        leaves[module_of(name)].append(name[len(module_of(name)) :])
-    old_marks = tuple(module for module, names in leaves.items() if _OLD_FP8_MARK in names)
+    companions: dict[str, list[str]] = defaultdict(list)
+    for name in sorted(name for name in pool.unclaimed if _COMPANION.search(name, len(module_of(name)))):
+        companions[module_of(name)].append(name)
+    old_marks = tuple(module for module in companions if module + _OLD_FP8_MARK in pool.unclaimed)
     for name, entry in pool.unclaimed.items():
         if match := _NEEDS_CODES.search(name):
             weight = name[: match.start()] + ("weight" if match[0] == "scale_weight" else "")
             if is_weight(weight) and weight not in pool.entries and weight not in weights:
                 hint = ", or in another shard: open the folder" if "-of-" in entry.path.name else ""
                 raise bad_file(entry.path, f"is missing{hint}, though there is {quoted(name)}", weight)
-        elif _is_codes(entry.tensor) and (cause := _cause(pool, name, leaves[module_of(name)], old_marks)):
+        elif _is_codes(entry.tensor) and (cause := _cause(pool, name, companions[module_of(name)], old_marks)):
             raise bad_file(entry.path, cause, name)
