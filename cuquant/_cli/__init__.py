@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -9,13 +10,17 @@ from typing import Annotated
 import typer
 
 import cuquant
+from cuquant._checkpoint.errors import CheckpointError, plain_text
 from cuquant._cli.bench import bench
+from cuquant._cli.compare import compare
 from cuquant._cli.console import CommandError
+from cuquant._cli.convert import convert
 from cuquant._cli.doctor import doctor
+from cuquant._cli.inspect import inspect
 
 _app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-_app.command()(bench)
-_app.command()(doctor)
+for _command in (inspect, convert, compare, bench, doctor):
+    _app.command()(_command)
 
 
 def _show_version(wanted: bool) -> None:
@@ -35,11 +40,17 @@ def _options(
 
 def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a tensor's name may be in any script
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         # Not standalone, because typer would answer a bad flag with a usage block.
         return int(_app(words, prog_name="cuquant", standalone_mode=False) or 0)
     except CommandError as error:
         message, status = str(error), error.status
+    except CheckpointError as error:
+        message, status = str(error), 1
+        if "nvfp4=" in message:
+            message += " (on the command line, --nvfp4 comfyui or --nvfp4 modelopt)"
     except typer.Abort:
         return 130
     except Exception as error:
@@ -47,5 +58,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if not hasattr(error, "format_message"):
             raise
         message, status = error.format_message(), 2
-    print(f"cuquant: {' '.join(message.split())}", file=sys.stderr)
+    print(f"cuquant: {plain_text(' '.join(message.split()))}", file=sys.stderr)
     return status

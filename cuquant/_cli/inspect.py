@@ -1,0 +1,66 @@
+"""`cuquant inspect`."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Collection
+from typing import Annotated, Any
+
+import typer
+
+from cuquant._checkpoint.files import Tensor
+from cuquant._checkpoint.loading import Checkpoint
+from cuquant._cli.checkpoints import JSONOption, NVFP4Option, format_of, label, open_checkpoint, options_of, shape_text
+from cuquant._cli.console import say, say_table, size_text
+
+
+def _sizes(tensors: Collection[Tensor]) -> dict[str, Any]:
+    weights, size = sum(math.prod(tensor.shape) for tensor in tensors), sum(tensor.nbytes for tensor in tensors)
+    return {"weights": weights, "bytes": size, "bits_per_weight": 8 * size / weights if weights else None}
+
+
+def _record(checkpoint: Checkpoint) -> dict[str, Any]:
+    tensors = []
+    for name, tensor in checkpoint.items():
+        format = format_of(tensor)
+        described = {"name": name, "format": format.name, "options": options_of(format), "shape": tensor.shape}
+        tensors.append(described | {"dtype": tensor.dtype.name} | _sizes([tensor]))
+    files = [str(path) for path in checkpoint._files]
+    return {"container": checkpoint._container, "files": files, "tensors": tensors} | _sizes(checkpoint.values())
+
+
+def _size_cells(tensors: Collection[Tensor]) -> tuple[str, str]:
+    sizes = _sizes(tensors)
+    return f"{sizes['bits_per_weight']:.2f}" if sizes["weights"] else "-", size_text(sizes["bytes"])
+
+
+def _show(checkpoint: Checkpoint) -> None:
+    rows = [("tensor", "format", "shape", "bits/weight", "size")]
+    groups: dict[str, list[Tensor]] = defaultdict(list)
+    for name, tensor in checkpoint.items():
+        format = label(format_of(tensor))
+        rows.append((name, format, shape_text(tensor.shape), *_size_cells([tensor])))
+        groups[format].append(tensor)
+    say_table(rows, numbers_from=3)
+    say()
+    rows = [("format", "tensors", "weights", "bits/weight", "size")]
+    for format, tensors in (*sorted(groups.items()), ("total", list(checkpoint.values()))):
+        rows.append((format, str(len(tensors)), f"{_sizes(tensors)['weights']:,}", *_size_cells(tensors)))
+    say_table(rows, numbers_from=1)
+
+
+def inspect(
+    path: Annotated[
+        str, typer.Argument(metavar="PATH", help="A GGUF, safetensors or Cactus file, or a model's folder.")
+    ],
+    as_json: JSONOption = False,
+    nvfp4: NVFP4Option = None,
+) -> None:
+    """List a checkpoint's tensors, formats, shapes and bits per weight."""
+    with open_checkpoint(path, nvfp4) as checkpoint:
+        if as_json:
+            print(json.dumps(_record(checkpoint), indent=2), flush=True)
+        else:
+            _show(checkpoint)

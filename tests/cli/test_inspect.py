@@ -1,0 +1,101 @@
+import json
+import os
+import subprocess
+import sys
+
+import gguf
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+import cuquant
+from tests.cli.models import complaint, output
+from tests.support import vectors
+
+LLAMA = vectors.FOLDER / "gguf_llama.gguf"
+
+
+def test_json_agrees_with_the_gguf_package(capsys):
+    record = json.loads(output(capsys, "inspect", LLAMA, "--json"))
+    theirs = gguf.GGUFReader(LLAMA).tensors
+    assert [(row["name"], row["format"], row["shape"], row["bytes"]) for row in record["tensors"]] == [
+        (each.name, each.tensor_type.name.lower().replace("f32", "float32"), each.shape[::-1].tolist(), each.n_bytes)
+        for each in theirs
+    ]
+    bits = {row["format"]: row["bits_per_weight"] for row in record["tensors"]}
+    assert bits == {"q4_k": 4.5, "q6_k": 6.5625, "float32": 32}
+    assert (record["container"], record["bytes"]) == ("gguf", sum(each.n_bytes for each in theirs))
+
+
+def test_the_table_has_a_line_for_each_tensor_and_totals(capsys):
+    lines = [" ".join(line.split()) for line in output(capsys, "inspect", LLAMA).splitlines()]
+    assert "blk.0.attn_k.weight q4_k 32 x 256 4.50 4.6 kB" in lines
+    assert "q6_k 3 81,920 6.56 67.2 kB" in lines
+    assert lines[-1].startswith("total 12 361,216 ")
+
+
+def test_a_layers_pieces_are_one_row_with_its_options(capsys):
+    folder = vectors.FOLDER / "ckpt_bnb_nf4_nested"
+    text = output(capsys, "inspect", folder)
+    assert "nf4 nested=true" in text
+    assert "absmax" not in text
+    options = [row["options"] for row in json.loads(output(capsys, "inspect", folder, "--json"))["tensors"]]
+    assert options.count({"blocksize": 64, "nested": True}) == 7
+
+
+def test_scalars_and_empty_tensors(capsys, tmp_path):
+    save_file({"one": np.array(1, np.int8), "none": np.zeros((0, 3), np.float32)}, tmp_path / "a")
+    lines = [" ".join(line.split()) for line in output(capsys, "inspect", tmp_path / "a").splitlines()]
+    assert {"one int8 scalar 8.00 1 byte", "none float32 0 x 3 - 0 bytes"} <= set(lines)
+
+
+def test_names_cannot_steer_the_terminal(capsys, tmp_path):
+    name = "[red]a\x1b[2J\n\u202e[/x].weight"
+    save_file({name: np.ones((2, 3), np.float32)}, tmp_path / "a")
+    for words in (["inspect"], ["compare", tmp_path / "a"]):
+        assert r"[red]a\x1b[2J\n\u202e[/x].weight" in output(capsys, *words, tmp_path / "a")
+    assert r"\x1b[2J" in output(capsys, "convert", tmp_path / "a", tmp_path / "b", "--format", "q8_0")
+    text = output(capsys, "inspect", tmp_path / "a", "--json")
+    assert text.isascii()
+    assert json.loads(text)["tensors"][0]["name"] == name
+
+
+def test_a_terminal_that_lacks_a_names_letters(tmp_path):
+    save_file({"poids_é": np.ones(2, np.float32)}, tmp_path / "a")
+    command = [sys.executable, "-m", "cuquant", "inspect", tmp_path / "a"]
+    done = subprocess.run(command, env=os.environ | {"PYTHONIOENCODING": "ascii"}, capture_output=True, check=True)
+    assert rb"poids_\xe9" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("contents", "cause"),
+    [
+        (LLAMA.read_bytes()[:-100], "truncated"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "LFS"),
+        (b"PK\x03\x04" + bytes(20), "pickle"),
+        (None, "no such file"),
+    ],
+    ids=["truncated", "pointer", "pickle", "missing"],
+)
+def test_a_bad_file_gets_one_line_from_every_command(capsys, tmp_path, contents, cause):
+    path = tmp_path / "bad"
+    if contents is not None:
+        path.write_bytes(contents)
+    for words in (["inspect", path], ["compare", LLAMA, path], ["convert", path, tmp_path / "b", "--format", "f16"]):
+        line = complaint(capsys, *words)
+        assert str(path) in line
+        assert cause in line.replace(str(path), "")
+
+
+def test_nvfp4_that_does_not_say_whose_it_is(capsys, tmp_path):
+    path = vectors.FOLDER / "nvfp4_comfy_0.safetensors"
+    pieces = {name: array for name, array in vectors.read(path.stem).items() if name.startswith("layer.weight")}
+    cuquant.save(bare := tmp_path / "bare.safetensors", pieces)
+    assert "--nvfp4 comfyui" in complaint(capsys, "inspect", bare)
+    assert "--nvfp4 must be" in complaint(capsys, "inspect", bare, "--nvfp4", "mine", status=2)
+    assert "convention=comfyui" in output(capsys, "inspect", bare, "--nvfp4", "comfyui")
+
+    output(capsys, "convert", bare, tmp_path / "f32", "--format", "f32", "--nvfp4", "comfyui")
+    assert (cuquant.load(tmp_path / "f32")["layer.weight"] == vectors.read(path.stem)["expect.f32"]).all()
+    output(capsys, "convert", bare, tmp_path / "other", "--format", "nvfp4", "--nvfp4", "comfyui")
+    assert "convention=comfyui" in output(capsys, "compare", bare, tmp_path / "other", "--nvfp4", "comfyui")
