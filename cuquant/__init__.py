@@ -12,7 +12,8 @@ from cuquant._checkpoint.writing import save
 from cuquant._ops.convrot import convrot
 from cuquant._ops.dequantize import dequantize, dequantize_blockwise, dequantize_nvfp4
 from cuquant._ops.embedding import embedding
-from cuquant._ops.matmul.public import linear, matmul_int4
+from cuquant._ops.matmul.linear import linear
+from cuquant._ops.matmul.raw import matmul_int4
 from cuquant._ops.pack_bits import pack_bits, unpack_bits
 from cuquant._ops.quantize import quantize
 from cuquant._ops.rope import qk_norm_rope, rope
