@@ -26,4 +26,4 @@ def linear(x: Any, w: QTensor, bias: Any = None, *, dtype: Any = None, out: Any 
     offsets = wrap_optional(bias, "bias")
     if offsets is not None and offsets.require_dtype("bias", FLOATS).shape != weight.shape[:1]:
         raise ValueError(f"bias must have shape {weight.shape[:1]} for w of shape {weight.shape}, got {offsets.shape}")
-    return multiply("x", activations, weight, offsets, dtype, out)
+    return multiply("x", activations, weight, default=activations.dtype, dtype=dtype, out=out, bias=offsets)

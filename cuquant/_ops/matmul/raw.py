@@ -28,4 +28,4 @@ def matmul_int4(
         raise ValueError(f"b must have shape (N, K / 2), got {packed.shape}")
     shape = (packed.shape[0], activations.shape[-1])
     weight = Weight(format, shape, {"data": b, "scales": b_scales}, {"data": "b", "scales": "b_scales"})
-    return multiply("a", activations, weight, None, dtype, out)
+    return multiply("a", activations, weight, default=activations.dtype, dtype=dtype, out=out)
