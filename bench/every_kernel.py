@@ -21,7 +21,7 @@ from cuquant._ops.variants import (
 )
 from cuquant._runtime.backend import DeviceInfo
 from cuquant._runtime.copies import plan_copy
-from cuquant._runtime.dtypes import FLOATS, INDICES, INT8, INT32, INT64, UINT8
+from cuquant._runtime.dtypes import E4M3, E5M2, FLOATS, INDICES, INT8, INT32, INT64, UINT8
 from cuquant._runtime.kernels import Kernel, Launch
 from cuquant.bench.every_matmul import matmul_launches
 from cuquant.formats._base import FORMATS, Format, fitting_shape
@@ -72,6 +72,8 @@ def _layout() -> Iterator[Launch]:
         codes, words = placeholder(shape, dtype), placeholder(packing.packed_shape, packing.word_dtypes[0])
         yield plan_pack_bits(packing, codes, words)
         yield plan_unpack_bits(packing, words, codes, signed=dtype != UINT8)
+    for small in (E4M3, E5M2):
+        yield dequantize_launch(Dense(), (2, 8), small, FLOATS[0])
     for size, dtype in zip((4, 16, 64, 256, 1024, 4096), itertools.cycle(FLOATS)):
         yield plan_convrot(placeholder((2, size), dtype), size, placeholder((2, size), dtype))
 

@@ -7,16 +7,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cuquant._runtime.arguments import Struct, reads
+from cuquant._runtime.arguments import Struct, reads, reads_bytes
 from cuquant._runtime.array import Array
-from cuquant._runtime.dtypes import CUDA_NAMES, FLOATS
+from cuquant._runtime.dtypes import CUDA_NAMES, E4M3, E5M2, FLOATS
 from cuquant.formats._base import Floats, Format, HostArrays, Shape, Stored
+
+_SMALL_FLOATS = {E4M3: "E4M3", E5M2: "E5M2"}  # many checkpoints are simply cast to these, with no scale
 
 
 @dataclass(frozen=True)
 class Dense(Format):
     def stored(self, shape: Shape) -> dict[str, Stored]:
-        return {"data": Stored(FLOATS, shape)}
+        return {"data": Stored((*FLOATS, *_SMALL_FLOATS), shape)}
 
     def granule(self, shape: Shape) -> int:
         return 1
@@ -25,7 +27,10 @@ class Dense(Format):
         return arrays["data"].reshape(-1)[start:stop].astype(np.float32)
 
     def decoder(self, arrays: Mapping[str, Array], shape: Shape) -> Struct:
-        return Struct(f"Dense<{CUDA_NAMES[arrays['data'].dtype]}>", (reads(arrays["data"]),), "formats/dense.cuh")
+        data = arrays["data"]
+        if data.dtype in _SMALL_FLOATS:
+            return Struct(f"DenseBytes<{_SMALL_FLOATS[data.dtype]}>", (reads_bytes(data),), "formats/fp8.cuh")
+        return Struct(f"Dense<{CUDA_NAMES[data.dtype]}>", (reads(data),), "formats/dense.cuh")
 
     def has_runs(self, shape: Shape, length: int) -> bool:
         return True

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from cuquant._runtime import checks, transfer
 from cuquant._runtime.array import Array
 from cuquant._runtime.call import Call, same_device
-from cuquant._runtime.dtypes import FLOAT32, DType, float_dtype, listed
+from cuquant._runtime.dtypes import FLOAT32, FLOATS, DType, float_dtype, listed
 from cuquant._runtime.libraries import TORCH, wrap
 from cuquant.formats._base import Format, Shape, resolve
 from cuquant.formats._dense import Dense
@@ -129,5 +129,7 @@ def weight_of(w: Any) -> Weight:
     """A QTensor or a dense array. Looks at the arrays afresh, because torch can resize or move a tensor in place."""
     if not isinstance(w, QTensor):
         dense = wrap(w, "w")
-        return Weight(Dense(), dense.shape, {"data": w}, {"data": "w"}, dense.dtype)
+        return Weight(
+            Dense(), dense.shape, {"data": w}, {"data": "w"}, dense.dtype if dense.dtype in FLOATS else FLOAT32
+        )
     return Weight(w.format, w.shape, w.arrays, {name: f"w's {name}" for name in w.arrays}, w.dtype)

@@ -4,3 +4,21 @@
 #include "formats/small_floats.cuh"
 
 template <class Type, class Scales> using FP8 = ScaledBytes<SmallFloats<Type>, Scales>;
+
+// With no scale at all.
+template <class Type> struct DenseBytes {
+    const u8* data;
+
+    using Kind = SmallFloats<Type>;
+
+    struct Shared {
+        typename Kind::Shared kind;
+    };
+    template <int N> struct Loaded {
+        Codes<N, 8> codes;
+    };
+
+    DEVICE void prepare(Shared&) const {}
+    template <int N> DEVICE Loaded<N> load(At at) const { return {load_bytes<N>(data + at.index)}; }
+    template <int N> DEVICE Run<N, 8> arrange(const Loaded<N>& run, const Shared&) const { return {run.codes, 1.0f}; }
+};

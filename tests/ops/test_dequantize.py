@@ -7,8 +7,9 @@ import cuquant
 from cuquant import QTensor, formats
 from cuquant.formats._base import fitting_shape
 from tests.support import reference, vectors
-from tests.support.compare import BF16, F16, F32, FLOATS, assert_same, rounded
+from tests.support.compare import BF16, E4M3, E5M2, F16, F32, FLOATS, assert_same, rounded
 from tests.support.devices import ONE_OF_EACH
+from tests.support.foreign import InterfaceOnly
 from tests.support.layouts import AWKWARD
 from tests.support.samples import VARIANTS, int4_weight, normal, quantized, quantized_near, random_bytes
 
@@ -128,6 +129,16 @@ def test_a_dense_array_is_copied(device, rng, source, target):
     dense = normal(rng, (5, 37), source)
     result = cuquant.dequantize(device.put(dense), dtype=None if source == target else target)
     assert_same(device.get(result), rounded(dense, target))
+
+
+@pytest.mark.devices(*ONE_OF_EACH)
+@pytest.mark.parametrize(("name", "dtype"), [("e4m3", E4M3), ("e5m2", E5M2)])
+def test_eight_bit_floats_with_no_scale(device, name, dtype):
+    codes = device.put(np.arange(256, dtype=np.uint8))
+    w = codes.view(dtype) if device.is_host else InterfaceOnly(codes, typestr="|V1")
+    if not device.is_host:
+        w.dtype = dtype
+    assert_same(device.get(cuquant.dequantize(w)), vectors.read("minifloats")[name])
 
 
 def test_an_array_of_integers_is_no_weight():
