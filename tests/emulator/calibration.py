@@ -17,6 +17,8 @@ from tests.emulator.values import Array
 FIXTURES: dict[str, dict[str, Any]] = json.loads(
     lzma.decompress((Path(__file__).parent / "fixtures" / "triton.json.xz").read_bytes())
 )["kernels"]
+INTEGER_FIXTURES = [name for name, fixture in FIXTURES.items() if fixture["dtypes"][-1] == "int32"]
+FLOAT_FIXTURES = [name for name in FIXTURES if name not in INTEGER_FIXTURES]
 
 
 @functools.cache
@@ -37,7 +39,8 @@ def _matmul_agrees(name: str) -> bool:
     fixture, random = FIXTURES[name], np.random.default_rng(0)
     a_type, b_type, out_type = fixture["dtypes"]
     depth = 208  # more steps than pipeline stages, and a last step that cp.async fills with zeros
-    a, b = random.integers(-4, 5, (64, depth)), random.integers(-4, 5, (depth, 64))
+    bounds = (-128, 128) if name in INTEGER_FIXTURES else (-4, 5)
+    a, b = random.integers(*bounds, (64, depth)), random.integers(*bounds, (depth, 64))
     inputs = [a.astype(a_type), (b.T if fixture["by_column"] else b).astype(b_type)]
     result = _launch(name, (64 // fixture["tile"]) ** 2, inputs, (64, 64), depth)
     # Small integers keep every sum exact, so only the output's own rounding remains.

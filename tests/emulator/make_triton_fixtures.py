@@ -24,7 +24,7 @@ def matmul(
     tiles_across = COLUMNS // TILE
     rows = tl.program_id(0) // tiles_across * TILE + tl.arange(0, TILE)[:, None]
     columns = tl.program_id(0) % tiles_across * TILE + tl.arange(0, TILE)[None, :]
-    total = tl.zeros((TILE, TILE), tl.float32)
+    total = tl.zeros((TILE, TILE), tl.int32 if OPERAND == tl.int8 else tl.float32)
     for start in range(0, depth, STEP):
         inner = start + tl.arange(0, STEP)
         b_offsets = columns * depth + inner[:, None] if B_BY_COLUMN else inner[:, None] * COLUMNS + columns
@@ -53,7 +53,7 @@ def attention(q, k, v, out, length, WIDTH: tl.constexpr, TILE: tl.constexpr):
     tl.store(out + own, total / mass)
 
 
-TRITON_TYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "int8": "i8"}
+TRITON_TYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "int8": "i8", "int32": "i32"}
 
 # Types of a, b and out; whether b is stored by column; the tile; the step along k.
 MATMULS = [
@@ -66,6 +66,9 @@ MATMULS = [
     (("float16", "int8", "float32"), False, 64, 32),
     (("float16", "int8", "float32"), True, 32, 64),
     (("int8", "bfloat16", "float32"), True, 64, 32),
+    (("int8", "int8", "int32"), True, 64, 64),
+    (("int8", "int8", "int32"), True, 32, 32),
+    (("int8", "int8", "int32"), False, 64, 32),
 ]
 
 
@@ -90,7 +93,7 @@ def build(kernel, dtypes, constants):
 def main():
     kernels = {}
     for dtypes, by_column, tile, step in MATMULS:
-        operand = tl.bfloat16 if "bfloat16" in dtypes else tl.float16
+        operand = tl.int8 if "int32" in dtypes else tl.bfloat16 if "bfloat16" in dtypes else tl.float16
         constants = {"COLUMNS": 64, "TILE": tile, "STEP": step, "B_BY_COLUMN": by_column, "OPERAND": operand}
         name = f"matmul-{'-'.join(dtypes)}-{'nk' if by_column else 'kn'}-{tile}x{step}"
         kernels[name] = build(matmul, dtypes, constants) | {"by_column": by_column}

@@ -45,6 +45,9 @@ INTEGERS = {
         "lop3.b32 %0, %1, %2, %3, 0xEA": lambda a, b, c: a & b | c,
         "lop3.b32 %0, %1, %2, %3, 0x35": lambda a, b, c: ~(a & b | ~a & c),
         "dp4a.u32.u32 %0, %1, %2, %3": lambda a, b, c: c + sum(map(int.__mul__, a.to_bytes(4), b.to_bytes(4))),
+        "dp4a.s32.s32 %0, %1, %2, %3": lambda a, b, c: (
+            c + sum(signed(a >> bit, 8) * signed(b >> bit, 8) for bit in (0, 8, 16, 24))
+        ),
         "dp2a.lo.u32.u32 %0, %1, %2, %3": lambda a, b, c: c + a % 65536 * (b % 256) + a // 65536 * (b // 256 % 256),
         "shf.l.wrap.b32 %0, %1, %2, %3": lambda a, b, c: (b << 32 | a) << c % 32 >> 32,
         "shf.r.clamp.b32 %0, %1, %2, %3": lambda a, b, c: (b << 32 | a) >> min(c, 32),

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.emulator.calibration import FIXTURES, agrees_with_float64
+from tests.emulator.calibration import FIXTURES, FLOAT_FIXTURES, INTEGER_FIXTURES, agrees_with_float64
 from tests.emulator.instructions.tensor import LAYOUTS, Layout
 from tests.emulator.snippets import GEMM, edited, gemm_is_right
 
@@ -19,10 +19,19 @@ WRONG_LAYOUTS = {
     "ldmatrix.trans: not transposed": ("ldmatrix.trans", 8, 8, lambda g, q, i: (g, 2 * q + i)),
     "ldmatrix.trans: rows four apart": ("ldmatrix.trans", 8, 8, lambda g, q, i: (q + 4 * i, g)),
 }
+WRONG_INTEGER_LAYOUTS = {
+    "a8: registers 1 and 2 swapped": ("a8", 16, 32, lambda g, q, i: (g + i // 8 * 8, 4 * q + i % 4 + i // 4 % 2 * 16)),
+    "a8: bytes reversed": ("a8", 16, 32, lambda g, q, i: (g + i // 4 % 2 * 8, 4 * q + 3 - i % 4 + i // 8 * 16)),
+    "a8: eight consecutive k": ("a8", 16, 32, lambda g, q, i: (g + i // 4 % 2 * 8, 8 * q + i % 4 + i // 8 * 4)),
+    "b8: registers swapped": ("b8", 32, 8, lambda g, q, i: (4 * q + i % 4 + 16 - i // 4 * 16, g)),
+    "b8: eight consecutive k": ("b8", 32, 8, lambda g, q, i: (8 * q + i, g)),
+    "b8: pairs, as for floats": ("b8", 32, 8, lambda g, q, i: (2 * q + i % 2 + i // 2 * 8, g)),
+    **{error: layout for error, layout in WRONG_LAYOUTS.items() if layout[0] == "c"},
+}
 
 
 def plant(monkeypatch, error):
-    name, *layout = WRONG_LAYOUTS[error]
+    name, *layout = (WRONG_LAYOUTS | WRONG_INTEGER_LAYOUTS)[error]
     monkeypatch.setitem(LAYOUTS, name, Layout(*layout))
 
 
@@ -34,7 +43,13 @@ def test_triton_kernel_matches_float64(name):
 @pytest.mark.parametrize("error", WRONG_LAYOUTS)
 def test_fixtures_reject_a_wrong_layout(monkeypatch, error):
     plant(monkeypatch, error)
-    assert not all(map(agrees_with_float64, FIXTURES))
+    assert not all(map(agrees_with_float64, FLOAT_FIXTURES))
+
+
+@pytest.mark.parametrize("error", WRONG_INTEGER_LAYOUTS)
+def test_integer_fixtures_reject_a_wrong_layout(monkeypatch, error):
+    plant(monkeypatch, error)
+    assert not all(map(agrees_with_float64, INTEGER_FIXTURES))
 
 
 def test_an_error_shared_by_kernel_and_emulator_is_seen_only_by_the_fixtures(monkeypatch):
@@ -42,4 +57,4 @@ def test_an_error_shared_by_kernel_and_emulator_is_seen_only_by_the_fixtures(mon
     assert not gemm_is_right(confused)
     plant(monkeypatch, "a: registers 1 and 2 swapped")
     assert gemm_is_right(confused)
-    assert not any(map(agrees_with_float64, FIXTURES))
+    assert not any(map(agrees_with_float64, FLOAT_FIXTURES))

@@ -83,12 +83,17 @@ def compare(relation: str, type_: str) -> Formula:
     return Formula(holds, "pred", (type_, type_))
 
 
-@formula("dp4a.u32.u32")
-def dot_bytes() -> Formula:
-    def function(a: Value, b: Value, c: Value) -> Value:
-        return sum(((a >> bit & 255) * (b >> bit & 255) for bit in (0, 8, 16, 24)), c)
+@formula("dp4a.([su]32).\\1")
+def dot_bytes(type_: str) -> Formula:
+    sign = 128 if type_ == "s32" else 0
 
-    return Formula(function, "u32", ("u32",) * 3)
+    def byte(word: Value, bit: int) -> Value:
+        return (word >> bit & 255 ^ sign) - sign
+
+    def function(a: Value, b: Value, c: Value) -> Value:
+        return sum((byte(a, bit) * byte(b, bit) for bit in (0, 8, 16, 24)), c)
+
+    return Formula(function, type_, (type_,) * 3)
 
 
 @formula("dp2a.(lo|hi).u32.u32")

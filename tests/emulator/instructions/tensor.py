@@ -35,6 +35,8 @@ class Layout:
 LAYOUTS = {
     "a": Layout(16, 16, lambda group, quad, i: (group + 8 * (i // 2 % 2), 2 * quad + i % 2 + 8 * (i // 4))),
     "b": Layout(16, 8, lambda group, quad, i: (2 * quad + i % 2 + 8 * (i // 2), group)),
+    "a8": Layout(16, 32, lambda group, quad, i: (group + 8 * (i // 4 % 2), 4 * quad + i % 4 + 16 * (i // 8))),
+    "b8": Layout(32, 8, lambda group, quad, i: (4 * quad + i % 4 + 16 * (i // 4), group)),
     "c": Layout(16, 8, lambda group, quad, i: (group + 8 * (i // 2), 2 * quad + i % 2)),
     "ldmatrix": Layout(8, 8, lambda group, quad, i: (group, 2 * quad + i)),
     "ldmatrix.trans": Layout(8, 8, lambda group, quad, i: (2 * quad + i, group)),
@@ -48,24 +50,47 @@ def _gather(r: Registers, batch: Batch, slots: list[int]) -> Array:
     return table if batch.complete else table.take(batch.lanes, axis=0)
 
 
-@instruction("mma.sync.aligned.m16n8k16.row.col.f32.(f16|bf16).\\1.f32", since=80)
-def multiply_accumulate(operands: Operands, half: str) -> Step:
-    """Summed in float64 and rounded once. The hardware keeps fewer bits, and truncates."""
+def _on_fragments(operands: Operands, sum_type: str, function: Callable[[Array, Array, Array], Array]) -> Step:
+    """`function` takes each lane's words of a, b and c, and gives those of d."""
     d_text, a_text, b_text, c_text = operands.take(4)
     a_slots = [operands.source(text, "b32") for text in elements(a_text, 4)]
     b_slots = [operands.source(text, "b32") for text in elements(b_text, 2)]
-    c_slots = [operands.source(text, "f32") for text in elements(c_text, 4)]
-    d_slots = [operands.target(text, "f32") for text in elements(d_text, 4)]
+    c_slots = [operands.source(text, sum_type) for text in elements(c_text, 4)]
+    d_slots = [operands.target(text, sum_type) for text in elements(d_text, 4)]
 
     def step(r: Registers, batch: Batch) -> None:
         check_whole_warps(batch)
-        a = floats.decode(LAYOUTS["a"].matrices(_gather(r, batch, a_slots).view(np.uint16)), half)
-        b = floats.decode(LAYOUTS["b"].matrices(_gather(r, batch, b_slots).view(np.uint16)), half)
-        total = LAYOUTS["c"].fragments(a @ b).reshape(-1, 4) + _gather(r, batch, c_slots).view(np.float32)
-        for slot, column in zip(d_slots, floats.encode(total, "f32").T, strict=True):
+        words = function(*(_gather(r, batch, slots) for slots in (a_slots, b_slots, c_slots)))
+        for slot, column in zip(d_slots, words.T, strict=True):
             r[slot] = batch.spread(column)
 
     return step
+
+
+@instruction("mma.sync.aligned.m16n8k16.row.col.f32.(f16|bf16).\\1.f32", since=80)
+def multiply_accumulate(operands: Operands, half: str) -> Step:
+    """Summed in float64 and rounded once. The hardware keeps fewer bits, and truncates."""
+
+    def function(a: Array, b: Array, c: Array) -> Array:
+        a = floats.decode(LAYOUTS["a"].matrices(a.view(np.uint16)), half)
+        b = floats.decode(LAYOUTS["b"].matrices(b.view(np.uint16)), half)
+        return floats.encode(LAYOUTS["c"].fragments(a @ b).reshape(-1, 4) + c.view(np.float32), "f32")
+
+    return _on_fragments(operands, "f32", function)
+
+
+@instruction("mma.sync.aligned.m16n8k32.row.col(.satfinite)?.s32.s8.s8.s32", since=80)
+def multiply_accumulate_bytes(operands: Operands, saturates: str) -> Step:
+    """Exact. A sum beyond int32 wraps round, or saturates."""
+
+    def function(a: Array, b: Array, c: Array) -> Array:
+        # 32 products of bytes fit in float32's 24 bits, and floats go through BLAS.
+        a = LAYOUTS["a8"].matrices(a.view(np.int8)).astype(np.float32)
+        b = LAYOUTS["b8"].matrices(b.view(np.int8)).astype(np.float32)
+        total = LAYOUTS["c"].fragments(a @ b).reshape(-1, 4).astype(np.int64) + c.view(np.int32)
+        return (np.clip(total, -(2**31), 2**31 - 1) if saturates else total).astype(np.uint32)
+
+    return _on_fragments(operands, "s32", function)
 
 
 @instruction("ldmatrix.sync.aligned.m8n8.x(1|2|4)(.trans)?.shared(?:::cta)?.b16", since=75)
