@@ -24,7 +24,7 @@ def matmul(
     tiles_across = COLUMNS // TILE
     rows = tl.program_id(0) // tiles_across * TILE + tl.arange(0, TILE)[:, None]
     columns = tl.program_id(0) % tiles_across * TILE + tl.arange(0, TILE)[None, :]
-    total = tl.zeros((TILE, TILE), tl.int32 if OPERAND == tl.int8 else tl.float32)
+    total = tl.zeros((TILE, TILE), tl.int32 if OPERAND.is_int() else tl.float32)
     for start in range(0, depth, STEP):
         inner = start + tl.arange(0, STEP)
         b_offsets = columns * depth + inner[:, None] if B_BY_COLUMN else inner[:, None] * COLUMNS + columns
