@@ -13,7 +13,7 @@ from cuquant._ops.convrot import convrot
 from cuquant._ops.dequantize import dequantize, dequantize_blockwise, dequantize_nvfp4
 from cuquant._ops.embedding import embedding
 from cuquant._ops.matmul.linear import linear
-from cuquant._ops.matmul.raw import matmul_int4
+from cuquant._ops.matmul.raw import matmul_int4, matmul_int8
 from cuquant._ops.pack_bits import pack_bits, unpack_bits
 from cuquant._ops.quantize import quantize
 from cuquant._ops.rope import qk_norm_rope, rope
@@ -35,6 +35,7 @@ __all__ = [
     "linear",
     "load",
     "matmul_int4",
+    "matmul_int8",
     "pack_bits",
     "precompile",
     "qk_norm_rope",
