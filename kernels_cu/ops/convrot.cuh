@@ -20,10 +20,13 @@ template <int SIZE, int RUN, int THREADS> struct Hadamard {
     static constexpr int SPAN_THREADS = QUARTER / RUN;
     static_assert(THREADS % SPAN_THREADS == 0, "a span lies within one block");
 
-    static DEVICE i64 index_of(int run) {
+    // Among the THREADS * HELD values that the block holds.
+    static DEVICE u32 offset_of(int run) {
         const u32 span = threadIdx.x / SPAN_THREADS, thread = threadIdx.x % SPAN_THREADS;
-        return i64(blockIdx.x) * (THREADS * HELD) + ((span * RUNS + run) * QUARTER + thread * RUN);
+        return (span * RUNS + run) * QUARTER + thread * RUN;
     }
+
+    static DEVICE i64 index_of(int run) { return i64(blockIdx.x) * (THREADS * HELD) + offset_of(run); }
 
     // For each value, the one whose index differs in the bit DISTANCE. The whole block must call this together.
     template <int DISTANCE> static DEVICE void partners(const f32 (&own)[HELD], f32 (&other)[HELD]) {

@@ -2,26 +2,122 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cuquant.formats._base import Format, HostArrays, as_matrix, row_slabs
+from cuquant._ops import activations
+from cuquant._ops.host_decode import round_into
+from cuquant._ops.matmul.product import Product
+from cuquant._runtime.array import Array
+from cuquant._runtime.dtypes import FLOAT32
+from cuquant._runtime.threads import for_each
+from cuquant.formats._base import Floats, as_matrix, row_slabs, slabs
+from cuquant.formats._dense import Dense
 
-_HOST_SLAB_VALUES = 1 << 20  # large enough for BLAS to reach its speed
+BYTES_PER_SLOT = 24  # for sorting them by expert
+
+_FEW_TOKENS = 4  # up to here decoding is most of the work, so a thread multiplies a slab while it is in its cache
+_SMALL_SLAB_VALUES = 1 << 18
+_LARGE_SLAB_VALUES = 1 << 21  # enough for BLAS to reach its speed, on its own threads
+_TOKEN_VALUES = 1 << 22  # of x at a time, in float32
+_SUM_VALUES = 1 << 20
+_EPILOGUE_VALUES = 1 << 15
+
+_Index: TypeAlias = "slice | NDArray[np.intp]"
 
 
-def multiply_on_host(
-    format: Format, arrays: HostArrays, x: NDArray[Any], bias: NDArray[Any] | None, out: NDArray[Any]
-) -> None:
-    (tokens, rows), depth = as_matrix(out.shape), x.shape[-1]
-    matrix = np.ascontiguousarray(x, np.float32).reshape(tokens, depth)
-    result = out.reshape(tokens, rows)
+def _lines(array: Array) -> NDArray[Any]:
+    return array.numpy().reshape(as_matrix(array.shape))
+
+
+def _batches(product: Product) -> Iterator[tuple[int, _Index, _Index]]:
+    """Each chosen expert, with some of its slots and the lines of x that they read."""
+    most = max(_TOKEN_VALUES // max(product.depth, 1024), 1)
+    if product.experts is None:
+        yield from ((0, slice(*span), slice(*span)) for span in slabs(product.slots, 1, most))
+        return
+    experts, per_token = product.experts.numpy().reshape(-1), product.slots // as_matrix(product.x.shape)[0]
+    order = np.argsort(experts, kind="stable")
+    ordered = experts[order]
+    for own in np.split(order, np.flatnonzero(ordered[1:] != ordered[:-1]) + 1):
+        for start, stop in slabs(len(own), 1, most):
+            yield int(experts[own[0]]), own[start:stop], own[start:stop] // per_token
+
+
+class _Batch:
+    """Slots that share a weight matrix."""
+
+    def __init__(self, product: Product, expert: int, slots: _Index, tokens: _Index) -> None:
+        self.product, self.expert, self.slots = product, expert, slots
+        self.arrays = {name: array.numpy() for name, array in product.arrays.items()}
+        self.x = np.ascontiguousarray(_lines(product.x)[tokens], np.float32)
+        scales = product.token_scales
+        self.token_scales = None if scales is None else scales.numpy().reshape(-1, 1)[tokens]
+
+    def weights(self, rows: slice) -> Floats:
+        product, depth = self.product, self.product.depth
+        matrix = self.arrays["data"]
+        if isinstance(product.format, Dense):  # which may lie in any layout
+            matrix = (matrix if product.experts is None else matrix[self.expert])[rows]
+            if matrix.dtype == FLOAT32:
+                return matrix
+        weights = np.empty((rows.stop - rows.start, depth), np.float32)
+        first = (self.expert * product.rows + rows.start) * depth
+
+        def decode(part: slice) -> None:
+            if isinstance(product.format, Dense):
+                weights[part] = matrix[part]
+            else:
+                span = first + part.start * depth, first + part.stop * depth
+                product.format.decode_into(self.arrays, product.shape, *span, weights[part].reshape(-1))
+
+        for_each(decode, row_slabs(*weights.shape, _SMALL_SLAB_VALUES))
+        return weights
+
+    def sums(self, rows: slice) -> Floats:
+        """All that comes before the activation, for some of the expert's rows."""
+        sums: Floats = self.x @ self.weights(rows).T
+        if self.token_scales is not None:
+            sums *= self.token_scales
+        if (bias := self.product.bias) is not None:
+            sums += _lines(bias)[self.expert if len(bias.shape) == 2 else 0, rows].astype(np.float32)
+        return sums
+
+    def fill(self, columns: slice) -> None:
+        """Write these columns of the slots' results."""
+        product, out = self.product, _lines(self.product.out)
+        gaps = (0, out.shape[1]) if product.is_gated else (0,)
+        halves = [self.sums(slice(columns.start + gap, columns.stop + gap)) for gap in gaps]
+        values = halves[0]
+        if product.activation is not None:
+            activate = activations.ON_HOST[product.activation]
+            for part in row_slabs(*values.shape, _EPILOGUE_VALUES):
+                values[part] = activate(*(half[part] for half in halves))
+        if product.residual is not None:
+            values += _lines(product.residual)[self.slots, columns].astype(np.float32, copy=False)
+        if out.dtype == FLOAT32:
+            out[self.slots, columns] = values
+        else:
+            rounded = np.empty(values.shape, out.dtype)
+            round_into(values, rounded)
+            out[self.slots, columns] = rounded
+
+    def run(self) -> None:
+        product, tokens = self.product, len(self.x)
+        columns, depth = product.out.shape[-1], max(product.depth, 1)
+        needs_decoding = not (isinstance(product.format, Dense) and self.arrays["data"].dtype == FLOAT32)
+        if needs_decoding and tokens <= _FEW_TOKENS:
+            for_each(self.fill, row_slabs(columns, max(depth, 16), _SMALL_SLAB_VALUES))
+        else:
+            width = max(min(_LARGE_SLAB_VALUES // depth, _SUM_VALUES // tokens), 1)
+            for span in slabs(columns, 1, width):
+                self.fill(slice(*span))
+
+
+def multiply_on_host(product: Product) -> None:
     with np.errstate(all="ignore"):
-        if depth == 0:
-            result[...] = 0 if bias is None else bias.astype(np.float32)
-        for slab in row_slabs(rows, depth, _HOST_SLAB_VALUES):
-            weights = format.decode(arrays, (rows, depth), slab.start * depth, slab.stop * depth)
-            sums = matrix @ weights.reshape(-1, depth).T
-            result[:, slab] = sums if bias is None else sums + bias[slab].astype(np.float32)
+        for batch in _batches(product):
+            _Batch(product, *batch).run()

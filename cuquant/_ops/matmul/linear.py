@@ -5,25 +5,101 @@ from __future__ import annotations
 from typing import Any
 
 from cuquant._ops.matmul.multiply import multiply
-from cuquant._runtime.dtypes import FLOATS
+from cuquant._ops.matmul.product import ACTIVATIONS, result_shape
+from cuquant._runtime.array import Array
+from cuquant._runtime.dtypes import FLOATS, INDICES, listed
 from cuquant._runtime.libraries import wrap, wrap_optional
-from cuquant.formats._qtensor import QTensor, weight_of
+from cuquant.formats._base import Shape
+from cuquant.formats._qtensor import weight_of
+
+_MOST_CHOICES = 2**20  # of experts, and for one token: its choices are sorted together, in scratch of capped size
 
 
-def linear(x: Any, w: QTensor, bias: Any = None, *, dtype: Any = None, out: Any = None) -> Any:
-    """`x @ w.T + bias`, for `x (..., K)` and a quantized `w (N, K)`, in one launch.
+def _check_weight(x: Array, w: Shape, experts: Array | None) -> None:
+    if experts is None and len(w) != 2:
+        hint = ": a stack of matrices needs experts" if len(w) == 3 else ""
+        raise ValueError(f"w must have shape (out_features, in_features), got {w}{hint}")
+    if experts is not None and (len(w) != 3 or not 0 < w[0] <= _MOST_CHOICES):
+        raise ValueError(
+            f"with experts, w must have shape (E, out_features, in_features) for E from 1 to {_MOST_CHOICES}, got {w}"
+        )
+    if x.shape[-1:] != w[-1:]:
+        raise ValueError(f"x must have shape (..., {w[-1]}) for w of shape {w}, got {x.shape}")
+
+
+def _check_experts(experts: Array, x: Array) -> None:
+    shape = experts.require_dtype("experts", INDICES).shape
+    if not shape or x.shape[:-1] not in (shape[:-1], shape):
+        also = f" or {x.shape[:-1]}" if len(x.shape) > 1 else ""
+        per_token = ", ".join((*map(str, x.shape[:-1]), "top_k"))
+        raise ValueError(f"experts must have shape ({per_token}){also} for x of shape {x.shape}, got {shape}")
+    if x.shape[:-1] != shape and shape[-1] > _MOST_CHOICES:
+        raise ValueError(f"experts must have at most {_MOST_CHOICES} choices for each token, got shape {shape}")
+
+
+def _check_activation(activation: Any, w: Shape) -> None:
+    if not isinstance(activation, str) or activation not in ACTIVATIONS:
+        error = ValueError if isinstance(activation, str) else TypeError
+        raise error(f"activation must be {listed([*map(repr, ACTIVATIONS), None])}, got {activation!r}")
+    if activation == "swiglu" and w[-2] % 2:
+        raise ValueError(f"w must have an even number of rows for swiglu, gates and then values, got shape {w}")
+
+
+def _check_bias(bias: Array, w: Shape) -> None:
+    shapes = list(dict.fromkeys((w[-2:-1], w[:-1])))
+    if bias.require_dtype("bias", FLOATS).shape not in shapes:
+        raise ValueError(f"bias must have shape {listed(shapes)} for w of shape {w}, got {bias.shape}")
+
+
+def _check_residual(residual: Array, shape: Shape) -> None:
+    lengths = zip(residual.require_dtype("residual", FLOATS).shape[::-1], shape[::-1], strict=False)
+    if len(residual.shape) > len(shape) or any(own not in (1, wanted) for own, wanted in lengths):
+        raise ValueError(f"residual must broadcast to the result's shape, {shape}, got {residual.shape}")
+
+
+def linear(
+    x: Any,
+    w: Any,
+    bias: Any = None,
+    *,
+    activation: str | None = None,
+    residual: Any = None,
+    experts: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+) -> Any:
+    """`activation(x @ w.T + bias) + residual`, for `x (..., K)` and `w (N, K)`, a QTensor or a dense array.
+
+    `activation` is "relu", "silu", "gelu", "gelu_tanh" or "swiglu", which is `silu(first half) * second half` and
+    has N / 2 columns. `residual` broadcasts to the result, and may be `out`.
+
+    With `w (E, N, K)` and int32 or int64 `experts (..., top_k)`, `x` is `(..., K)` or `(..., top_k, K)`, `bias` is
+    `(N,)` or `(E, N)`, and the result is `(..., top_k, N)`, unweighted. An index that is negative or too large
+    raises IndexError on the host, and gives a row of NaN on a device.
 
     Sums are float32, and the result is rounded once, to `x`'s dtype by default.
     """
-    activations = wrap(x, "x").require_dtype("x", FLOATS)
-    weight = weight_of(w)
-    if len(weight.shape) != 2:
-        raise ValueError(f"w must have shape (out_features, in_features), got {weight.shape}")
-    if activations.shape[-1:] != weight.shape[1:]:
-        raise ValueError(
-            f"x must have shape (..., {weight.shape[1]}) for w of shape {weight.shape}, got {activations.shape}"
-        )
-    offsets = wrap_optional(bias, "bias")
-    if offsets is not None and offsets.require_dtype("bias", FLOATS).shape != weight.shape[:1]:
-        raise ValueError(f"bias must have shape {weight.shape[:1]} for w of shape {weight.shape}, got {offsets.shape}")
-    return multiply("x", activations, weight, default=activations.dtype, dtype=dtype, out=out, bias=offsets)
+    values, weight = wrap(x, "x").require_dtype("x", FLOATS), weight_of(w)
+    offsets, added = wrap_optional(bias, "bias"), wrap_optional(residual, "residual")
+    chosen = wrap_optional(experts, "experts")
+    _check_weight(values, weight.shape, chosen)
+    if chosen is not None:
+        _check_experts(chosen, values)
+    if activation is not None:
+        _check_activation(activation, weight.shape)
+    if offsets is not None:
+        _check_bias(offsets, weight.shape)
+    if added is not None:
+        _check_residual(added, result_shape(values, weight.shape, activation, chosen))
+    return multiply(
+        "x",
+        values,
+        weight,
+        default=values.dtype,
+        dtype=dtype,
+        out=out,
+        bias=offsets,
+        activation=activation,
+        residual=added,
+        experts=chosen,
+    )

@@ -2,18 +2,48 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
-from cuquant._ops.convrot import plan_convrot
-from cuquant._ops.matmul.host import multiply_on_host
-from cuquant._ops.matmul.product import Product, has_aligned_rows
+from cuquant._ops.embedding import require_in_range
+from cuquant._ops.matmul import experts as routing
+from cuquant._ops.matmul import host
+from cuquant._ops.matmul.chunks import Scratch, broadcast, in_chunks, reshaped
+from cuquant._ops.matmul.product import Product, has_aligned_rows, result_shape
+from cuquant._ops.matmul.rotation import rotated, rotated_dtype
 from cuquant._ops.matmul.routes import multiply_on_device
 from cuquant._runtime.array import Array
 from cuquant._runtime.call import Call
-from cuquant._runtime.dtypes import FLOAT32, DType
+from cuquant._runtime.dtypes import FLOAT32, FLOATS, DType
+from cuquant.formats._dense import Dense
 from cuquant.formats._qtensor import Weight
 
 MAX_DEPTH = 2**30  # the kernels count columns in 32 bits
+_PER_TOKEN = ("x", "out", "residual", "token_scales", "experts")
+
+
+def _compute(call: Call, product: Product) -> None:
+    """Takes a product whose arrays for each token may still lie in any layout."""
+    tokens, on_host = product.x.shape[:-1], call.device is None
+    # The host's decoder undoes a rotation, and an int8 x has been rotated already.
+    rotation = None if on_host or product.x.dtype not in FLOATS else product.format.rotation_size()
+    x_dtype = rotated_dtype(call.info, product) if rotation else product.x.dtype
+    token_bytes = product.depth * x_dtype.itemsize + FLOAT32.itemsize if rotation else 0
+    if product.experts is not None:
+        token_bytes += product.slots // math.prod(tokens) * (host if on_host else routing).BYTES_PER_SLOT
+
+    def is_usable(name: str, array: Array) -> bool:
+        return array.is_packed() or (name == "x" and not rotation and has_aligned_rows(array))
+
+    scratch = Scratch(call)
+    arrays = {name: array for name in _PER_TOKEN if (array := getattr(product, name)) is not None}
+    for parts in in_chunks(scratch, tokens, arrays, is_usable, token_bytes):
+        chunk = product._replace(**parts)  # type: ignore[arg-type]
+        if on_host:
+            host.multiply_on_host(chunk)
+        else:
+            chunk = rotated(scratch, chunk, rotation, x_dtype) if rotation else chunk
+            multiply_on_device(call, routing.routed(scratch, chunk))
 
 
 def multiply(
@@ -34,27 +64,21 @@ def multiply(
 
     `name` is what the caller calls `x`, which is float, or int8 with a float32 scale for each token.
     """
-    rows, depth = weight.shape[-2:]
-    if depth > MAX_DEPTH:
-        raise ValueError(f"{name}'s last axis must be at most {MAX_DEPTH} long, got {depth}")
-    others = {"bias": bias, "residual": residual, f"{name}_scales": token_scales, "experts": experts}
+    if weight.shape[-1] > MAX_DEPTH:
+        raise ValueError(f"{name}'s last axis must be at most {MAX_DEPTH} long, got {weight.shape[-1]}")
+    others = {"bias": bias, "residual": residual, "experts": experts, f"{name}_scales": token_scales}
     call = Call({name: x, **weight.located, **others})
-    target = call.target(call.result((*x.shape[:-1], rows), default, dtype, out))
+    result = call.result(result_shape(x, weight.shape, activation, experts), default, dtype, out)
+    if call.device is None and experts is not None:
+        require_in_range(experts.numpy(), "experts", weight.shape[0], "w's experts")
+    target = call.target(result, usable=True, in_place_of="residual")
     if target.size:
-        bias, residual, token_scales, experts = (None if a is None else call.packed(a) for a in others.values())
-        if call.device is None:
-            host_bias = None if bias is None else bias.numpy()
-            values = x.numpy()
-            if token_scales is not None:
-                values = values * token_scales.numpy().reshape(*x.shape[:-1], 1)
-            multiply_on_host(weight.format, weight.on_host(call), values, host_bias, target.numpy())
-        else:
-            if size := weight.format.rotation_size():
-                rotated = call.temporary(x.shape, FLOAT32)
-                if rotated.size:
-                    call.launch(plan_convrot(call.packed(x), size, rotated))
-                x = rotated
-            x = x if has_aligned_rows(x) else call.packed(x)
-            operands = x, target, bias, activation, residual, token_scales, experts
-            multiply_on_device(call, Product(weight.format, weight.shape, weight.packed(call), *operands))
+        reads_in_place = call.device is None and isinstance(weight.format, Dense)
+        arrays = weight.arrays if reads_in_place else weight.packed(call)
+        bias = None if bias is None else call.packed(bias)
+        residual = None if residual is None else broadcast(residual, target.shape)
+        if token_scales is not None and token_scales.shape != x.shape[:-1]:
+            token_scales = reshaped(call.packed(token_scales), x.shape[:-1])
+        operands = x, target, bias, activation, residual, token_scales, experts
+        _compute(call, Product(weight.format, weight.shape, arrays, *operands))
     return call.finish()[0]

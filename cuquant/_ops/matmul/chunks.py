@@ -1,0 +1,111 @@
+"""Cutting a product's tokens into chunks, so that no scratch grows with their number."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import TypeAlias
+
+import numpy as np
+
+from cuquant._runtime.array import VECTOR_BYTES, Array, packed_strides
+from cuquant._runtime.call import Call
+from cuquant._runtime.checks import ceil_div
+from cuquant._runtime.copies import plan_copy
+from cuquant._runtime.dtypes import DType
+from cuquant.formats._base import Shape
+
+SCRATCH_BYTES = 32_000_000  # half of what a call may use; the other half is the route's, or the host's slabs'
+
+_Box: TypeAlias = tuple[slice, ...]
+
+
+def reshaped(array: Array, shape: Shape) -> Array:
+    """A view of the start of a packed array."""
+    host = None if array.host is None else array.host.reshape(-1)[: math.prod(shape)].reshape(shape)
+    return dataclasses.replace(array, shape=shape, strides=packed_strides(shape, array.dtype.itemsize), host=host)
+
+
+class Scratch:
+    """A call's temporaries by purpose. Every chunk gets the same memory."""
+
+    def __init__(self, call: Call) -> None:
+        self.call = call
+        self._arrays: dict[tuple[str, DType], Array] = {}
+
+    def array(self, purpose: str, shape: Shape, dtype: DType) -> Array:
+        size, held = math.prod(shape), self._arrays.get((purpose, dtype))
+        if held is None or held.size < size:
+            held = self._arrays[purpose, dtype] = self.call.temporary(shape, dtype)
+        return held if held.shape == shape else reshaped(held, shape)
+
+    def copy(self, source: Array, target: Array) -> None:
+        if self.call.device is None:
+            np.copyto(target.numpy(), source.numpy())
+        elif source.size:
+            self.call.launch(plan_copy(source, target))
+
+
+def broadcast(array: Array, shape: Shape) -> Array:
+    """A view of an array whose shape broadcasts to `shape`."""
+    if array.shape == shape:
+        return array
+    strides = (0 if length == 1 else stride for length, stride in zip(array.shape, array.strides, strict=True))
+    host = None if array.host is None else np.broadcast_to(array.host, shape)
+    return dataclasses.replace(
+        array, shape=shape, strides=(*(0,) * (len(shape) - len(array.shape)), *strides), host=host
+    )
+
+
+def _boxes(shape: Shape, most: int) -> Iterator[_Box]:
+    """Consecutive parts of an index space, of at most `most` elements each, the largest first."""
+    axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= most)
+    length = shape[axis]
+    step = ceil_div(length, ceil_div(length, most // math.prod(shape[axis + 1 :])))
+    for *outer, start in itertools.product(*map(range, shape[:axis]), range(0, length, step)):
+        yield (*(slice(index, index + 1) for index in outer), slice(start, min(start + step, length)))
+
+
+def _part(array: Array, box: _Box) -> Array:
+    offset = sum(span.start * stride for span, stride in zip(box, array.strides, strict=False))
+    shape = (*(span.stop - span.start for span in box), *array.shape[len(box) :])
+    host = None if array.host is None else array.host[box]
+    return dataclasses.replace(array, pointer=array.pointer + offset, shape=shape, host=host)
+
+
+def in_chunks(
+    scratch: Scratch,
+    tokens: Shape,
+    arrays: Mapping[str, Array],
+    is_usable: Callable[[str, Array], bool],
+    other_bytes: int,
+) -> Iterator[dict[str, Array]]:
+    """The parts of arrays whose leading axes are `tokens`, chunk by chunk.
+
+    A part that is not usable where it lies is replaced by a packed copy; for "out", that is copied back
+    once the caller has filled it. `other_bytes` is the caller's own scratch for each token.
+    """
+    unusable = {name for name, array in arrays.items() if not is_usable(name, array)}
+    if not unusable and not other_bytes:
+        yield dict(arrays)
+        return
+    count = math.prod(tokens)
+    sizes = {name: array.nbytes // count for name, array in arrays.items()}
+    parts: Iterator[Mapping[str, Array]] = iter((arrays,))
+    if count > 1 and count * (other_bytes + sum(sizes[name] for name in unusable)) > SCRATCH_BYTES:
+        # A chunk of an array with ragged lines may start at an unaligned address, and so need a copy too.
+        copied = sum(size for name, size in sizes.items() if name in unusable or size % VECTOR_BYTES)
+        boxes = _boxes(tokens, max(SCRATCH_BYTES // (other_bytes + copied), 1))
+        parts = ({name: _part(array, box) for name, array in arrays.items()} for box in boxes)
+    for part in parts:
+        chunk = dict(part)
+        for name, array in part.items():
+            if not is_usable(name, array):
+                chunk[name] = scratch.array(name, array.shape, array.dtype)
+                if name != "out":
+                    scratch.copy(array, chunk[name])
+        yield chunk
+        if chunk["out"] is not part["out"]:
+            scratch.copy(chunk["out"], part["out"])
