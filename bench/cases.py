@@ -2,21 +2,32 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Iterator
 
 from cuquant._runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
-from cuquant.bench.workloads import Case, Dequantize, MatmulInt4, QkNormRope
-from cuquant.formats import NF4, NVFP4
+from cuquant.bench.targets import LAYER, LAYERS
+from cuquant.bench.workload_dequantize import Dequantize
+from cuquant.bench.workload_matmul import DenseLinear, ExpertsLinear, Int8Linear, Linear, MatmulInt4
+from cuquant.bench.workload_rope import QkNormRope
+from cuquant.bench.workloads import Case
+from cuquant.formats import NF4, NVFP4, Int4, Int8
 from cuquant.formats._base import FORMATS, Format, fitting_shape, resolve
 
-OPS = (Dequantize.op, MatmulInt4.op, QkNormRope.op)
+AXES = {case.op: case.axes for case in (Dequantize, MatmulInt4, QkNormRope, Linear)}
+OPS = tuple(AXES)
 
 _STREAMING_TARGET = 0.9
-_MATMUL_TARGETS_US = {(4096, 4096): 5.5, (28672, 4096): 24.5, (4096, 14336): 13.5, (8192, 28672): 46.5}
+_MATMUL_TARGETS_US = dict(zip(LAYERS, (5.5, 24.5, 13.5, 46.5), strict=True))
 _ROPE_LAYOUTS = ((False, False), (True, False), (False, True))  # (interleaved, in place)
 # Every format stores its results through the same code, so only these are timed in all three dtypes.
 _IN_EVERY_DTYPE = ("codebook8", "fp4", "int4", "nf4", "nvfp4")
 _BESIDE_CPU_PEERS = ("q4_0", "q8_0", "q4_k", "q6_k", "nf4")
+_MAIN_FORMATS = (
+    *("int4", "nf4", "nvfp4", "q4_k", "fp4", "mxfp4", "q4_0", "q4_1"),
+    *("q2_k", "q6_k", "q8_0", "int8", "fp8", "gptq", "awq", "hqq"),
+)
+_MORE_TOKENS = {"int4": (256, 4096), "nf4": (8, 32, 64, 256, 4096), "q4_k": (256, 4096)}
 
 
 def _formats() -> Iterator[tuple[Format, DType]]:
@@ -24,6 +35,19 @@ def _formats() -> Iterator[tuple[Format, DType]]:
     for format in sorted(formats, key=lambda format: format.name):
         for dtype in (BFLOAT16, FLOAT16, FLOAT32) if format.name in _IN_EVERY_DTYPE else (BFLOAT16,):
             yield format, dtype
+
+
+def _gpu_linear_cases() -> Iterator[Case]:
+    for shape, tokens in itertools.product(LAYERS, (1, 16)):
+        if shape != LAYER:
+            yield Linear(tokens, shape, Int4(), dtype=BFLOAT16)
+    for name in _MAIN_FORMATS:
+        for tokens in sorted((1, 16, *_MORE_TOKENS.get(name, ()))):
+            yield Linear(tokens, LAYER, resolve(name), dtype=BFLOAT16)
+    for tokens in (1, 16, 256, 4096):
+        yield DenseLinear(tokens, LAYER, dtype=BFLOAT16)
+    yield Int8Linear(256, LAYER, Int8(), dtype=BFLOAT16)
+    yield ExpertsLinear(16, (1536, 2048), Int4(), experts=128, top_k=8, dtype=BFLOAT16)  # as in Qwen3-30B-A3B
 
 
 def _gpu_cases() -> Iterator[Case]:
@@ -40,6 +64,7 @@ def _gpu_cases() -> Iterator[Case]:
         yield QkNormRope(
             8192, interleaved=interleaved, in_place=in_place, dtype=BFLOAT16, target_share=_STREAMING_TARGET
         )
+    yield from _gpu_linear_cases()
 
 
 def _cpu_cases() -> Iterator[Case]:
@@ -50,6 +75,9 @@ def _cpu_cases() -> Iterator[Case]:
     yield MatmulInt4(1, (2048, 4096), dtype=FLOAT32)
     for interleaved, in_place in _ROPE_LAYOUTS:
         yield QkNormRope(512, interleaved=interleaved, in_place=in_place, dtype=BFLOAT16)
+    for name, tokens in itertools.product(("nf4", "q4_k"), (1, 16)):
+        yield Linear(tokens, (2048, 4096), resolve(name), dtype=BFLOAT16)
+    yield DenseLinear(1, (2048, 4096), dtype=BFLOAT16)
     for name in _BESIDE_CPU_PEERS:  # last, so that they and the peers meet the same load on the machine
         yield Dequantize(resolve(name), (4096, 4096), allocates=True, dtype=FLOAT32)
 

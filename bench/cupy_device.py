@@ -53,6 +53,7 @@ class CupyDevice(BackendDevice):
             yield
 
     def capture(self, work: Work) -> Work:
+        """The calls' scratch goes back to the pool, so nothing may be allocated while the graph is in use."""
         self._stream.begin_capture()
         try:
             work()

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 
 from cuquant._runtime import backend
 from cuquant._runtime.installation import CudaUnavailableError
+from cuquant._runtime.threads import usable_cpus
 from cuquant.bench import json_lines, machine
 from cuquant.bench.check_jobs import Job, run_jobs
 from cuquant.bench.runner import today
@@ -69,7 +70,7 @@ def plan(scratch: Path, *, rehearse: bool, peers: bool) -> dict[str, Step]:
     parallel = []
     if find_spec("xdist") is not None:
         pytest += ["-p", "xdist.plugin"]
-        parallel = ["-n", str(min(machine.usable_cores(), 8))]
+        parallel = ["-n", str(min(usable_cpus(), 8))]
     devices = (
         {"CUQUANT_TEST_DEVICES": "sm_90", "CUQUANT_REHEARSE": "1"} if rehearse else {"CUQUANT_TEST_DEVICES": "gpu"}
     )
@@ -96,9 +97,9 @@ def plan(scratch: Path, *, rehearse: bool, peers: bool) -> dict[str, Step]:
         bench += ["cuda", "--peers"] if peers else ["cuda"]
     return {
         "tests": Step([tests], 0),
-        "selftest": Step([selftest], 40),
-        "sanitize": Step(sanitizers, 90),
-        "bench": Step([Job("bench", bench)], 215 if peers else 120),
+        "selftest": Step([selftest], 35),
+        "sanitize": Step(sanitizers, 50),
+        "bench": Step([Job("bench", bench)], 260 if peers else 150),
     }
 
 

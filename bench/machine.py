@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import platform
 import re
 import sys
@@ -12,6 +11,7 @@ from typing import Any
 
 import cuquant
 from cuquant._runtime import backend, installation
+from cuquant._runtime.threads import usable_cpus
 
 _PACKAGES = ("numpy", "ml_dtypes", "cupy-cuda12x", "cupy-cuda13x", "torch")
 _FOLDERS = re.compile(r"(?<![\w/:.])(?:[A-Za-z]:)?(?:[/\\][\w.+@~-]+)+[/\\]")
@@ -41,11 +41,7 @@ def cpu() -> dict[str, Any]:
     name = platform.processor() or platform.machine()
     with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
         name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), name)
-    return {"name": name, "cores": usable_cores()}
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return {"name": name, "cores": usable_cpus()}
 
 
 def card(index: int) -> dict[str, Any]:

@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from importlib import import_module
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from cuquant._runtime.dtypes import BFLOAT16, FLOAT32
-from cuquant.bench.workloads import Arrays, Case, Dequantize, MatmulInt4, QkNormRope, Step
-from cuquant.formats import NF4, NVFP4
+from cuquant.bench.workload_dequantize import Dequantize
+from cuquant.bench.workload_matmul import DenseLinear, ExpertsLinear, Int8Linear, Linear, MatmulInt4
+from cuquant.bench.workload_rope import QkNormRope
+from cuquant.bench.workloads import Arrays, Case, Step
+from cuquant.formats import NF4, NVFP4, Int4
 from cuquant.formats._blockwise import Blockwise
 
+_GROUP_SIZE = Int4().group_size
 _OFFSET_BINARY = 0x88  # turns two two's-complement nibbles into codes that are 8 above their values
 
 
@@ -22,18 +27,23 @@ class Peer(NamedTuple):
     covers: Callable[[Case], bool]
     bind: Callable[[Any, Arrays], Step]  # a case that it covers, and torch tensors on a GPU or NumPy arrays on a CPU
     compiles: bool = False  # on its first call
+    roundings: int = 4  # on a GPU, peers round weights and intermediate values to 16 bits
 
 
 def _is_blockwise(case: Case) -> bool:
     return isinstance(case, Dequantize) and isinstance(case.format, Blockwise)
 
 
-def _bitsandbytes(case: Dequantize, arrays: Arrays) -> Step:
+def _is_bitsandbytes(case: Case) -> bool:
+    return _is_blockwise(case) or (type(case) is Linear and case.format == NF4())
+
+
+def _bitsandbytes(case: Dequantize | Linear, arrays: Arrays) -> Step:
     import torch
 
     functional, format = import_module("bitsandbytes.functional"), case.format
     assert isinstance(format, Blockwise)
-    data, out = arrays["data"], arrays["out"]
+    data, out, shape = arrays["data"], arrays["out"], torch.Size(case.shape)
     table = functional.create_dynamic_map().to(out.device)
     state = {"absmax": arrays["scales"], "blocksize": format.blocksize, "dtype": out.dtype}
     if format.nested:
@@ -42,7 +52,10 @@ def _bitsandbytes(case: Dequantize, arrays: Arrays) -> Step:
     if format.bits == 8:
         codes, state_8bit = data.view(out.shape), functional.QuantState(code=table, **state)
         return lambda: [functional.dequantize_blockwise(codes, state_8bit, out=out)]
-    pairs, state_4bit = data.view(-1, 1), functional.QuantState(shape=out.shape, quant_type=format.name, **state)
+    pairs, state_4bit = data.view(-1, 1), functional.QuantState(shape=shape, quant_type=format.name, **state)
+    if isinstance(case, Linear):
+        multiply, x = import_module("bitsandbytes").matmul_4bit, arrays["x"]
+        return lambda: [multiply(x, pairs, state_4bit)]  # given `out`, it would add a copy
     return lambda: [functional.dequantize_4bit(pairs, state_4bit, out=out)]
 
 
@@ -72,16 +85,22 @@ def _comfy_kitchen(case: Dequantize | QkNormRope, arrays: Arrays) -> Step:
     return lambda: [heads[0] for heads in rotate(*operands)]
 
 
+def _is_bf16_int4(case: Case, tokens: Container[int]) -> bool:
+    if not isinstance(case, Linear) or isinstance(case, ExpertsLinear | Int8Linear):
+        return False
+    return case.format == Int4() and case.dtype == BFLOAT16 and case.tokens in tokens
+
+
 def _is_humming(case: Case) -> bool:
     # It compiles a kernel for each row, so it gets the two ends of the range that has targets.
-    return isinstance(case, MatmulInt4) and case.dtype == BFLOAT16 and case.tokens in (1, 16)
+    return _is_bf16_int4(case, (1, 16))
 
 
-def _humming(case: MatmulInt4, arrays: Arrays) -> Step:
+def _humming(case: Linear, arrays: Arrays) -> Step:
     import torch
 
     x, out = arrays["x"], arrays["out"]
-    config = {"dtype": "int4", "group_size": case.group_size}
+    config = {"dtype": "int4", "group_size": _GROUP_SIZE}
     layer = import_module("humming.layer").HummingLayer(*case.shape, weight_config=config, torch_dtype=x.dtype).cuda()
     codes = (arrays["data"] ^ _OFFSET_BINARY).view(torch.int32)
     layer.load_from_tensors({"weight": codes, "weight_scale": arrays["scales"]})
@@ -92,29 +111,62 @@ def _humming(case: MatmulInt4, arrays: Arrays) -> Step:
     return lambda: [layer(x, outputs=out, tuning_config=tuning)]
 
 
-def _is_bf16_matmul(case: Case) -> bool:
-    return isinstance(case, MatmulInt4) and case.dtype == BFLOAT16
+def _is_gemlite(case: Case) -> bool:
+    return _is_humming(case) and case.op == Linear.op
 
 
-def _torch_int4(case: MatmulInt4, arrays: Arrays) -> Step:
+@functools.cache
+def _tuned_gemlite() -> Any:
+    import torch
+
+    gemlite = import_module("gemlite")
+    if torch.cuda.get_device_capability() == (9, 0):
+        # It goes by the card's name, so on an H200 it would tune every shape afresh.
+        gemlite.load_config(str(Path(gemlite.__path__[0], "configs", "h100.json")))
+    return gemlite
+
+
+def _gemlite(case: Linear, arrays: Arrays) -> Step:
+    gemlite, x, (rows, depth) = _tuned_gemlite(), arrays["x"], case.shape
+    dtype = gemlite.dtypes.TORCH_TO_DTYPE[x.dtype]
+    layer = gemlite.GemLiteLinear(4, _GROUP_SIZE, depth, rows, dtype, dtype)
+    layer.pack(_unsigned_codes(arrays["data"]), arrays["scales"], zeros=8)
+    return lambda: [layer(x)]
+
+
+def _unsigned_codes(data: Any) -> Any:
+    """A byte for each int4 value, 8 above it."""
+    import torch
+
+    pairs = data ^ _OFFSET_BINARY
+    return torch.stack([pairs & 15, pairs >> 4], dim=-1).flatten(1)
+
+
+def _is_torch_int4(case: Case) -> bool:
+    return _is_bf16_int4(case, range(257))  # its time grows in step with M
+
+
+def _torch_int4(case: Linear, arrays: Arrays) -> Step:
     import torch
 
     x, codes, scales = arrays["x"], arrays["data"] ^ _OFFSET_BINARY, arrays["scales"].t()
     packed = torch.ops.aten._convert_weight_to_int4pack(codes << 4 | codes >> 4, 8)  # the even column high
     scales_and_zeros = torch.stack([scales, torch.zeros_like(scales)], dim=-1).contiguous()
-    return lambda: [torch.ops.aten._weight_int4pack_mm(x, packed, case.group_size, scales_and_zeros)]
+    return lambda: [torch.ops.aten._weight_int4pack_mm(x, packed, _GROUP_SIZE, scales_and_zeros)]
 
 
 def _is_16_bit_matmul(case: Case) -> bool:
-    return isinstance(case, MatmulInt4) and case.dtype != FLOAT32
+    return isinstance(case, MatmulInt4 | DenseLinear) and case.dtype != FLOAT32
 
 
-def _dense(case: MatmulInt4, arrays: Arrays) -> Step:
+def _dense(case: Linear, arrays: Arrays) -> Step:
     import torch
 
-    x, out, codes, rows = arrays["x"], arrays["out"], arrays["data"] ^ _OFFSET_BINARY, case.shape[0]
-    values = torch.stack([codes & 15, codes >> 4], dim=-1).view(rows, -1, case.group_size).to(x.dtype).sub_(8)
-    transposed = values.mul_(arrays["scales"][..., None]).view(rows, -1).t()
+    x, out, weight = arrays["x"], arrays["out"], arrays["data"]
+    if isinstance(case, MatmulInt4):
+        values = _unsigned_codes(weight).view(case.shape[0], -1, _GROUP_SIZE).to(x.dtype).sub_(8)
+        weight = values.mul_(arrays["scales"][..., None]).view(case.shape)
+    transposed = weight.t()
     return lambda: [torch.mm(x, transposed, out=out)]
 
 
@@ -172,10 +224,12 @@ CPU_PEERS = {
     "bitsandbytes": Peer("bitsandbytes", "bitsandbytes", _is_nf4_on_cpu, _bitsandbytes_on_cpu),
 }
 PEERS = {
-    "bitsandbytes": Peer("bitsandbytes", "bitsandbytes", _is_blockwise, _bitsandbytes),
+    "bitsandbytes": Peer("bitsandbytes", "bitsandbytes", _is_bitsandbytes, _bitsandbytes),
     "comfy-kitchen": Peer("comfy_kitchen", "comfy-kitchen", _is_comfy, _comfy_kitchen),
     "Humming": Peer("humming", "humming-kernels", _is_humming, _humming, compiles=True),
-    "torch int4": Peer("torch", "torch", _is_bf16_matmul, _torch_int4),
+    # It adds up to hundreds of partial sums in bfloat16, and their errors grow as the square root of that.
+    "GemLite": Peer("gemlite", "gemlite", _is_gemlite, _gemlite, compiles=True, roundings=16),
+    "torch int4": Peer("torch", "torch", _is_torch_int4, _torch_int4),
     "dense cuBLAS": Peer("torch", "torch", _is_16_bit_matmul, _dense),
     "torch.compile": Peer("torch", "torch", _is_rope, _torch_compile, compiles=True),
 }

@@ -25,8 +25,6 @@ from cuquant.bench.measure import Trial, measure_peer
 from cuquant.bench.peer_calls import CPU_PEERS, PEERS
 from cuquant.bench.timing import GraphDevice, HostDevice, Work
 
-_ROUNDINGS = 4  # on a GPU, peers round weights and intermediate values to 16 bits
-
 
 class TorchDevice(GraphDevice):
     def __init__(self, index: int) -> None:
@@ -71,7 +69,7 @@ class TorchDevice(GraphDevice):
 def main(arguments: Sequence[str]) -> None:
     folder, name, index, *ops = arguments
     gpu = index != "cpu"
-    peer, roundings = (PEERS[name], _ROUNDINGS) if gpu else (CPU_PEERS[name], 1)
+    peer, roundings = (PEERS[name], PEERS[name].roundings) if gpu else (CPU_PEERS[name], 1)
     device = TorchDevice(int(index)) if gpu else HostDevice()
     import_module(peer.module)
     covered = [case for case in cases(gpu=gpu, ops=ops) if peer.covers(case)]

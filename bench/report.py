@@ -13,12 +13,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from cuquant.bench.cases import AXES
 from cuquant.bench.measure import Row
 from cuquant.bench.runner import Report
-from cuquant.bench.workloads import Case
+from cuquant.bench.targets import OUTCOMES
 
 WIDTH = 80
-_AXES = {case.op: case.axes for case in Case.__subclasses__()}
 
 
 class Table(NamedTuple):
@@ -82,6 +82,18 @@ def _beside_peers(op: str, ours: Sequence[Row], peers: Sequence[Row]) -> Table:
     return Table([op, "shape", "dtype", "peer", "us", "error", "ours", "gain"], cells, 4)
 
 
+def _relative_targets(targets: Sequence[Row], card: str) -> Iterator[str | Table]:
+    cells = []
+    for row in targets:
+        gain = f"{math.floor(row['gain'] * 1000 + 1e-6) / 1000:.3f}x" if "gain" in row else ""
+        outcome = "MISSED" if row["outcome"] == "missed" else row["outcome"]
+        cells.append([row["variant"], row["shape"], row["against"], gain, f"{row['goal']:.3g}x", outcome])
+    yield Table([targets[0]["op"], "shape", "against", "gain", "goal", "target"], cells, 3)
+    yield "These goals are set for an H100" + ("." if "H100" in card else f", and this card is {card}.")
+    if missing := dict.fromkeys(name for row in targets for name in row.get("missing", ())):
+        yield f"unmeasured: a timing is missing, from {', '.join(missing)}."
+
+
 def _setting(report: Report) -> Iterator[str]:
     gpu, copy = report["gpu"], f"Copy bandwidth, read plus written: {_number(report['copy_gbps'])} GB/s."
     if gpu is None:
@@ -101,7 +113,7 @@ def _blocks(report: Report) -> Iterator[str | Table]:
     by_op = {op: [row for row in rows if row["op"] == op] for op in dict.fromkeys(row["op"] for row in rows)}
     yield from (_timings(op, own) for op, own in by_op.items())
     yield (
-        f"Shapes: {'; '.join(_AXES[op] for op in by_op if op in _AXES)}. us: median microseconds. "
+        f"Shapes: {'; '.join(dict.fromkeys(AXES[op] for op in by_op if op in AXES))}. us: median microseconds. "
         "spread: 20th to 80th percentile. copy: share of the copy bandwidth. "
         "error: largest difference from the reference, over its largest value."
     )
@@ -117,11 +129,15 @@ def _blocks(report: Report) -> Iterator[str | Table]:
     if timed_peers:
         named = ", ".join(f"{peer['peer']} {peer['version']}" for peer in report["peers"] if "version" in peer)
         yield f"gain: the peer's time over ours; below 1, the peer is faster. {named}."
+    if relative := report.get("targets", []):
+        yield from _relative_targets(relative, report["gpu"]["name"])
     yield from (f"Peer {peer['peer']}: {peer['failure']}." for peer in report.get("peers", []) if "failure" in peer)
     yield from (f"Peer {row['peer']}, {_name(row)}: {row['failure']}." for row in peers if "failure" in row)
     yield from (f"FAILED, not timed: {_name(row)}: {row['failure']}." for row in rows if "failure" in row)
     if judged := [row["met"] for row in rows if "met" in row]:
         yield f"H100 targets: {sum(judged)} of {len(judged)} met."
+    if outcomes := [row["outcome"] for row in relative]:
+        yield f"Relative targets: {', '.join(f'{outcomes.count(outcome)} {outcome}' for outcome in OUTCOMES)}."
 
 
 def _text_table(table: Table) -> str:

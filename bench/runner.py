@@ -10,6 +10,7 @@ from cuquant.bench import machine
 from cuquant.bench.cases import cases
 from cuquant.bench.cupy_device import CupyDevice
 from cuquant.bench.measure import measure, rounded
+from cuquant.bench.targets import TARGETS, judge
 from cuquant.bench.timing import HostDevice
 from cuquant.bench.workloads import Case
 
@@ -50,6 +51,14 @@ def run_on_gpu(ops: Collection[str], index: int, progress: Progress) -> Report:
             report["rows"].append(measure(case, device, bandwidth, targets="H100" in device.info.name))
         device.release_memory()
     return report
+
+
+def with_targets(report: Report, ops: Collection[str]) -> Report:
+    """The report, and on a GPU how the relative targets of these ops stand on the rows so far."""
+    if report["gpu"] is None:
+        return report
+    chosen = [target for target in TARGETS if target.case.op in ops]
+    return report | {"targets": judge(chosen, report["rows"], report.get("peer_rows", []))}
 
 
 def failures(report: Report) -> int:

@@ -18,6 +18,7 @@ from cuquant._ops.variants import placeholder_product
 from cuquant._runtime import backend, transfer
 from cuquant._runtime.backend import DeviceInfo
 from cuquant._runtime.dtypes import BFLOAT16, CUDA_NAMES, FLOAT16, FLOAT32, FLOATS, DType
+from cuquant._runtime.threads import usable_cpus
 from cuquant.bench import machine
 from cuquant.bench.accuracy import WrongResultError, poisoned, require_close, tolerance
 from cuquant.bench.inputs import normal, random_weight, uniform
@@ -174,7 +175,7 @@ def failure_of(check: Check, device: int) -> str | None:
 
 def run(chosen: Sequence[Check], device: int) -> Iterator[tuple[Check, str | None]]:
     """Each check with its failure, if any. Threads share the compiling, which is nearly all of the time."""
-    pool = ThreadPoolExecutor(min(machine.usable_cores(), 16))
+    pool = ThreadPoolExecutor(min(usable_cpus(), 16))
     try:
         yield from zip(chosen, pool.map(partial(failure_of, device=device), chosen), strict=True)
     finally:

@@ -69,7 +69,7 @@ def bench(
         def progress(so_far: runner.Report, doing: str) -> None:
             show(doing)
             if json is not None and json.is_file():  # so that a run which is stopped keeps its rows
-                json_lines.write(json, so_far | {"unfinished": True})
+                json_lines.write(json, runner.with_targets(so_far, ops) | {"unfinished": True})
 
         if isinstance(chosen, str):
             results = runner.run_on_cpu(ops, chosen, progress)
@@ -78,6 +78,7 @@ def bench(
             results = runner.run_on_gpu(ops, chosen, progress)
             if peers:
                 add_peers(results, ops, chosen, progress)
+    results = runner.with_targets(results, ops)
     if json is not None:
         json_lines.write(json, results)
     print(report.text(results))

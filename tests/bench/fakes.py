@@ -11,23 +11,26 @@ class EmulatedDevice(BackendDevice):
     def __init__(self, gpu, sets=3):
         super().__init__(0)
         self.gpu, self.sets, self.graphs, self.clock = gpu, sets, [], 0.0
+        self.scratch = []
 
     def buffer_sets(self, bytes_read):
         return self.sets
 
     def capture(self, work):
-        graph = []
+        graph, empty = [], self.gpu.empty
+        # CuPy's pool keeps a call's scratch mapped after the call, and the emulator would not.
+        self.gpu.empty = lambda *size: self.scratch.append(empty(*size)) or self.scratch[-1]
         self.gpu.launch = lambda *launch: graph.append(launch)
         try:
             work()
         finally:
-            del self.gpu.launch
+            del self.gpu.launch, self.gpu.empty
         self.graphs.append(graph)
         pending = {tuple(launch[2]): launch for launch in graph}
 
         def replay():
             while pending:
-                self.replay_launch(pending.popitem()[1])
+                self.replay_launch(pending.pop(next(iter(pending))))
             self.clock += len(graph) * SECONDS_PER_LAUNCH
 
         return replay

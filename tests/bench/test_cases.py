@@ -10,9 +10,12 @@ from cuquant.bench.cases import cases
 from cuquant.bench.measure import Trial
 from cuquant.bench.peer_calls import CPU_PEERS, PEERS
 from cuquant.bench.timing import HostDevice
-from cuquant.bench.workloads import Dequantize, MatmulInt4, QkNormRope
+from cuquant.bench.workload_dequantize import Dequantize
+from cuquant.bench.workload_matmul import DenseLinear, ExpertsLinear, Int8Linear, Linear, MatmulInt4
+from cuquant.bench.workload_rope import QkNormRope
 from cuquant.formats._base import fitting_shape
 
+LAYER = (4096, 14336)
 WEIGHTS = 4096 * 14336
 
 
@@ -38,6 +41,33 @@ def test_matmul_bytes_and_flops():
     assert case.flops == 1_879_048_192
 
 
+X, OUT = 16 * 14336, 16 * 4096  # values
+
+
+@pytest.mark.parametrize(
+    ("case", "read"),
+    [
+        (Linear(16, LAYER, formats.NF4(), dtype=BFLOAT16), 2 * X + WEIGHTS * (1 / 2 + 4 / 64)),
+        (Linear(16, LAYER, formats.NVFP4(), dtype=BFLOAT16), 2 * X + WEIGHTS * (1 / 2 + 1 / 16) + 4),
+        (Linear(16, LAYER, formats.Q4_K(), dtype=BFLOAT16), 2 * X + WEIGHTS * 144 / 256),
+        (Linear(16, LAYER, formats.GPTQ(), dtype=BFLOAT16), 2 * X + WEIGHTS * (1 / 2 + 2.5 / 128)),
+        (DenseLinear(16, LAYER, dtype=BFLOAT16), 2 * X + 2 * WEIGHTS),
+        (Int8Linear(16, LAYER, formats.Int8(), dtype=BFLOAT16), X + 4 * 16 + WEIGHTS + 2 * 4096),
+    ],
+    ids=lambda value: getattr(value, "variant", ""),
+)
+def test_linear_bytes_and_flops(case, read):
+    assert (case.bytes_read, case.bytes_written, case.flops) == (read, 2 * OUT, 2 * 16 * WEIGHTS)
+
+
+@pytest.mark.parametrize(("tokens", "experts", "top_k", "used"), [(1, 64, 3, 3), (16, 4, 4, 4)])
+def test_experts_count_once_if_chosen_and_never_if_not(tokens, experts, top_k, used):
+    case = ExpertsLinear(tokens, (32, 256), formats.Int4(), experts, top_k, dtype=BFLOAT16)
+    assert len(np.unique(case.inputs()["experts"])) == used
+    assert case.bytes_read == tokens * (2 * 256 + 4 * top_k) + used * 32 * (128 + 2 * 2)
+    assert (case.bytes_written, case.flops) == (2 * tokens * top_k * 32, 2 * tokens * top_k * 32 * 256)
+
+
 @pytest.mark.parametrize("in_place", [False, True])
 def test_rope_moves_q_and_k_twice_the_table_once_and_v_never(in_place):
     assert QkNormRope(8192, in_place=in_place, dtype=BFLOAT16).bytes_moved == 2 * 83_886_080 + 4_194_304 + 512
@@ -56,7 +86,10 @@ def test_every_format_is_enrolled_and_rows_have_distinct_names(gpu):
 def shrunk(case):
     if isinstance(case, Dequantize):
         return dataclasses.replace(case, shape=fitting_shape(case.format, (32, 256)))
-    return dataclasses.replace(case, **({"tokens": 5} if isinstance(case, QkNormRope) else {"shape": (32, 256)}))
+    if isinstance(case, QkNormRope):
+        return dataclasses.replace(case, tokens=5)
+    small = dataclasses.replace(case, tokens=min(case.tokens, 33), shape=(32, 256))
+    return dataclasses.replace(small, experts=8) if isinstance(case, ExpertsLinear) else small
 
 
 @pytest.mark.parametrize(

@@ -7,12 +7,20 @@ from cuquant._runtime.dtypes import BFLOAT16, FLOAT32
 from cuquant.bench import workloads
 from cuquant.bench.measure import measure, measure_peer
 from cuquant.bench.timing import GraphDevice, HostDevice
-from cuquant.bench.workloads import Dequantize, MatmulInt4, QkNormRope
+from cuquant.bench.workload_dequantize import Dequantize
+from cuquant.bench.workload_matmul import DenseLinear, ExpertsLinear, Int8Linear, Linear, MatmulInt4
+from cuquant.bench.workload_rope import QkNormRope
 from tests.bench.fakes import SECONDS_PER_LAUNCH, EmulatedDevice
 from tests.emulator import emulated_gpu
 
 DEQUANTIZE = Dequantize(formats.NF4(), (16, 128), dtype=BFLOAT16, target_share=0.9)
 MATMUL = MatmulInt4(1, (16, 128), dtype=BFLOAT16, target_us=3.5)
+LINEARS = [
+    Linear(5, (16, 256), formats.Q4_K(), dtype=BFLOAT16),
+    DenseLinear(5, (16, 128), dtype=BFLOAT16),
+    Int8Linear(5, (16, 128), formats.Int8(), dtype=BFLOAT16),
+    ExpertsLinear(5, (16, 128), formats.Int4(), experts=4, top_k=2, dtype=BFLOAT16),
+]
 ROPE = QkNormRope(3, 2, 1, dtype=BFLOAT16)
 ROPE_IN_PLACE = QkNormRope(3, 2, 1, in_place=True, dtype=BFLOAT16)
 
@@ -38,7 +46,7 @@ def change_last_value(result):
     result.reshape(-1)[-1] += np.abs(result).max() / 8
 
 
-@pytest.mark.parametrize("case", [DEQUANTIZE, MATMUL, ROPE, ROPE_IN_PLACE])
+@pytest.mark.parametrize("case", [DEQUANTIZE, MATMUL, ROPE, ROPE_IN_PLACE, *LINEARS])
 @pytest.mark.parametrize("sample", [False, True])
 def test_a_wrong_result_is_not_timed(case, sample, monkeypatch):
     if sample:
@@ -98,6 +106,16 @@ def test_a_graph_rotates_through_distinct_buffers_and_is_divided_by_its_launches
     assert row["us"] == pytest.approx(SECONDS_PER_LAUNCH * 1e6)
     assert row["gbps"] == pytest.approx(16 * 128 * 2.5625 / SECONDS_PER_LAUNCH / 1e9)
     assert (row["copy_share"], row["met"]) == (0.656, False)
+
+
+def test_a_call_of_several_launches_is_timed_as_one(monkeypatch):
+    monkeypatch.setattr("cuquant.bench.timing._GRAPH_LAUNCHES", 2)
+    with emulated_gpu("sm_90") as gpu:
+        device = EmulatedDevice(gpu, sets=2)
+        row = measure(LINEARS[-1], device, 1e9)
+        launches = len(device.graphs[0]) // 2
+    assert launches > 1
+    assert row["us"] == pytest.approx(launches * SECONDS_PER_LAUNCH * 1e6)
 
 
 def test_a_graph_that_does_no_work_is_refused():

@@ -1,10 +1,12 @@
 import json
+from pathlib import Path
 
 import pytest
 
 from cuquant.bench import json_lines, report
 from cuquant.bench.cases import cases
 from cuquant.bench.peer_calls import PEERS
+from cuquant.bench.targets import TARGETS, judge
 
 
 @pytest.fixture
@@ -27,7 +29,8 @@ def made_up():
     peers = [{"peer": "Humming", "version": "1.0"}, {"peer": "bitsandbytes", "failure": "not installed"}]
     card = {"name": "Some card", "arch": "sm_90", "driver": "1.2", "sm_mhz": 1000}
     setting = {"date": "2000-01-01", "gpu": card, "versions": {"cuquant": "0"}, "copy_gbps": 3128.0}
-    return setting | {"rows": rows, "peers": peers, "peer_rows": peer_rows}
+    targets = judge(TARGETS, rows, [row for row in peer_rows if row["peer"] != "GemLite"])
+    return setting | {"rows": rows, "peers": peers, "peer_rows": peer_rows, "targets": targets}
 
 
 def test_the_widest_report_is_ascii_and_fits_80_columns(made_up):
@@ -45,6 +48,23 @@ def test_losses_and_failures_are_shown(made_up):
         in text
     )
     assert "Peer bitsandbytes: not installed." in text
+
+
+def test_relative_targets_are_shown_with_what_they_lack(made_up):
+    text = " ".join(report.text(made_up).split())
+    assert "int4 1x4096x4096 the best int4 peer 1.2x unmeasured" in text
+    assert "nf4 8x4096x14336 bitsandbytes 0.500x 4x MISSED" in text
+    assert "q4_k 1x4096x14336 our int4, per byte 1.090x 0.893x met" in text  # 4.5 bits a weight over 4.125
+    assert "and this card is Some card. unmeasured: a timing is missing, from GemLite." in text
+    assert text.endswith("Relative targets: 6 met, 8 missed, 8 unmeasured.")
+
+
+def test_a_record_without_relative_targets_prints(tmp_path, capsys):
+    record = json.loads((Path(__file__).parents[2] / "docs" / "gpu-check-h200.json").read_text())
+    record["benchmark"].pop("targets", None)
+    json_lines.write(tmp_path / "record.json", record)
+    report.main([str(tmp_path / "record.json")])
+    assert "| g128 | 1x4096x4096 | bf16 | Humming |" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("in_record", [False, True])
@@ -69,4 +89,5 @@ def test_json_has_one_line_a_row(made_up):
     assert [json.loads(line.rstrip(",")) for line in text.splitlines() if '"op"' in line] == [
         *made_up["rows"],
         *made_up["peer_rows"],
+        *made_up["targets"],
     ]

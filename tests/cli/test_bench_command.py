@@ -11,9 +11,13 @@ from cuquant._cli import main
 from cuquant._runtime.dtypes import BFLOAT16
 from cuquant.bench import peers, runner, timing
 from cuquant.bench.cases import cases
-from cuquant.bench.workloads import Dequantize, MatmulInt4
+from cuquant.bench.targets import OURS, Target
+from cuquant.bench.workload_dequantize import Dequantize
+from cuquant.bench.workload_matmul import Linear, MatmulInt4
 from tests.bench.fakes import EmulatedDevice
 from tests.emulator import emulated_gpu
+
+LINEAR = Linear(1, (16, 128), formats.Int4(), dtype=BFLOAT16)
 
 
 @pytest.fixture(autouse=True)
@@ -21,6 +25,7 @@ def _small_cases(monkeypatch):
     table = [
         Dequantize(formats.NF4(), (16, 128), dtype=BFLOAT16, target_share=0.9),
         MatmulInt4(1, (16, 128), dtype=BFLOAT16),
+        LINEAR,
     ]
     for module in (runner, peers):
         monkeypatch.setattr(module, "cases", lambda gpu, ops: [case for case in table if case.op in ops])
@@ -58,16 +63,40 @@ def test_on_a_cpu_a_missing_peer_is_listed_unasked(monkeypatch, capsys):
 def test_a_wrong_result_fails_the_command_but_not_the_other_rows(monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(cuquant, "dequantize", lambda w, out: out.fill(1) or out)
     assert main(["bench", "--device", "cpu", "--json", str(tmp_path / "out.json")]) == 1
-    assert "1 of 2 cases failed" in capsys.readouterr().err
-    assert ["us" in row for row in json.loads((tmp_path / "out.json").read_text())["rows"]] == [False, True]
+    assert "1 of 3 cases failed" in capsys.readouterr().err
+    assert ["us" in row for row in json.loads((tmp_path / "out.json").read_text())["rows"]] == [False, True, True]
 
 
-@pytest.mark.parametrize(("arch", "targets"), [("sm_90", True), ("sm_80", False)])
-def test_targets_are_shown_only_on_an_h100(arch, targets, monkeypatch, capsys):
+@contextlib.contextmanager
+def benchmark_on_emulator(arch, monkeypatch):
     with emulated_gpu(arch) as gpu:
         device = EmulatedDevice(gpu)
         device.current, device.copy_bandwidth, device.release_memory = contextlib.nullcontext, lambda: 1e9, lambda: None
         monkeypatch.setattr(runner, "CupyDevice", lambda index: device)
+        yield gpu
+
+
+def test_relative_targets_reach_the_text_and_the_json_even_of_a_stopped_run(monkeypatch, tmp_path, capsys):
+    def stop(report, commands, progress):
+        progress(report, "peers")
+        raise KeyboardInterrupt
+
+    goals = [Target("itself", LINEAR, 1.0, (OURS,), LINEAR), Target("a peer", LINEAR, 1.0, ("Humming",), LINEAR)]
+    monkeypatch.setattr(runner, "TARGETS", goals)
+    monkeypatch.setattr("cuquant.bench.measure._EAGER_CALLS", 1)
+    monkeypatch.setattr(peers, "run_workers", stop)
+    for flags in ([], ["--peers"]):
+        with benchmark_on_emulator("sm_90", monkeypatch):
+            assert (main(["bench", "--op", "linear", "--json", str(tmp_path / "out.json"), *flags]) != 0) == bool(flags)
+        saved = json.loads((tmp_path / "out.json").read_text())
+        assert [row["outcome"] for row in saved["targets"]] == ["met", "unmeasured"]
+        assert ([row["op"] for row in saved["rows"]], "unfinished" in saved) == (["linear"], bool(flags))
+    assert "Relative targets: 1 met, 0 missed, 1 unmeasured." in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("arch", "targets"), [("sm_90", True), ("sm_80", False)])
+def test_targets_are_shown_only_on_an_h100(arch, targets, monkeypatch, capsys):
+    with benchmark_on_emulator(arch, monkeypatch) as gpu:
         assert main(["bench", "--op", "dequantize"]) == 0
     text = capsys.readouterr().out
     assert text.startswith(gpu.info.name)
@@ -77,7 +106,7 @@ def test_targets_are_shown_only_on_an_h100(arch, targets, monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("words", "status", "message"),
     [
-        (["bench", "--op", "gemm"], 2, "--op must be dequantize, matmul_int4 or qk_norm_rope, got 'gemm'"),
+        (["bench", "--op", "gemm"], 2, "--op must be dequantize, matmul_int4, qk_norm_rope or linear, got 'gemm'"),
         (["bench", "--device", "cuda:x"], 2, "--device must be auto, cpu, cuda or cuda:N, got 'cuda:x'"),
         (["bench", "--device", "cuda"], 1, "there is no NVIDIA driver. To mend it: install one"),
         (["bench", "--json", "no/such/folder/out.json"], 2, "cannot write --json"),

@@ -1,0 +1,76 @@
+"""The H100 targets that set one of our timings against others of the same run."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from cuquant._runtime.dtypes import BFLOAT16
+from cuquant.bench.measure import Row, rounded
+from cuquant.bench.workload_matmul import DenseLinear, Linear
+from cuquant.bench.workloads import Case
+from cuquant.formats._base import resolve
+
+LAYER = (4096, 14336)  # Llama 3 8B's down projection
+LAYERS = ((4096, 4096), (28672, 4096), LAYER, (8192, 28672))
+OURS = "cuquant"
+OUTCOMES = ("met", "missed", "unmeasured")
+
+
+class Target(NamedTuple):
+    """We must run `case` at least `goal` times as fast as the fastest of `rivals` runs `rival_case`."""
+
+    against: str
+    case: Case
+    goal: float
+    rivals: tuple[str, ...]
+    rival_case: Case
+    per_byte: bool = False  # each time is divided by the bytes that its case reads
+
+
+def _linear(name: str, tokens: int, shape: tuple[int, int] = LAYER) -> Linear:
+    return Linear(tokens, shape, resolve(name), dtype=BFLOAT16)
+
+
+def _targets() -> Iterator[Target]:
+    for shape, tokens in itertools.product(LAYERS, (1, 16)):
+        case = _linear("int4", tokens, shape)
+        yield Target("the best int4 peer", case, 1.2, ("Humming", "GemLite", "torch int4"), case)
+    for name, tokens in itertools.product(("nf4", "nvfp4", "q4_k"), (1, 16)):
+        # At most 12% more time for a byte.
+        yield Target("our int4, per byte", _linear(name, tokens), 1 / 1.12, (OURS,), _linear("int4", tokens), True)
+    for tokens in (8, 16, 32, 64):
+        yield Target("bitsandbytes", _linear("nf4", tokens), 4.0, ("bitsandbytes",), _linear("nf4", tokens))
+    dense = DenseLinear(4096, LAYER, dtype=BFLOAT16)
+    for case in (*(_linear(name, 4096) for name in ("int4", "nf4", "q4_k")), dense):
+        yield Target("dense cuBLAS", case, 0.9, ("dense cuBLAS",), dense)
+
+
+TARGETS = tuple(_targets())
+
+
+def judge(targets: Sequence[Target], rows: Sequence[Row], peer_rows: Sequence[Row]) -> list[Row]:
+    """A row for each target. It is "unmeasured" unless we and every one of its rivals were timed."""
+    timed = [row for row in (*rows, *peer_rows) if "us" in row]
+
+    def microseconds(who: str, case: Case) -> float | None:
+        identity = case.identity().items()
+        return next((row["us"] for row in timed if row.get("peer", OURS) == who and identity <= row.items()), None)
+
+    def verdict(target: Target) -> Row:
+        ours = microseconds(OURS, target.case)
+        theirs = {who: us for who in target.rivals if (us := microseconds(who, target.rival_case)) is not None}
+        missing = [who for who in target.rivals if who not in theirs]
+        if ours is None or missing:
+            return {"outcome": "unmeasured", "missing": sorted({*missing, *[OURS] * (ours is None)})}
+        fastest = min(theirs, key=theirs.__getitem__)
+        gain = theirs[fastest] / ours
+        if target.per_byte:
+            gain *= target.case.bytes_read / target.rival_case.bytes_read
+        return {"outcome": "met" if gain >= target.goal else "missed", "gain": rounded(gain, 6), "fastest": fastest}
+
+    return [
+        {**target.case.identity(), "against": target.against, "goal": rounded(target.goal, 6), **verdict(target)}
+        for target in targets
+    ]

@@ -1,0 +1,83 @@
+"""Decoding a whole weight."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import cuquant
+from cuquant.bench import inputs
+from cuquant.bench.accuracy import WrongResultError, require_close, tolerance
+from cuquant.bench.workloads import (
+    Arrays,
+    Case,
+    Download,
+    Step,
+    checked_rows,
+    decoded_rows,
+    download_rows,
+    format_label,
+)
+from cuquant.formats._base import Format, HostArrays, Shape
+
+# Of the weight's RMS: four bits leave about 0.1, and two about 0.3.
+_QUANTIZATION_NOISE, _TWO_BIT_NOISE = 0.25, 0.5
+
+
+@dataclass(frozen=True)
+class Dequantize(Case):
+    format: Format
+    shape: tuple[int, int]
+    # The host path is its own reference, so there the weight is a quantized matrix that it must also resemble.
+    round_trip: bool = False
+    allocates: bool = False  # its result, as the peers on a CPU must
+
+    op = "dequantize"
+    axes = "N x K"
+
+    @property
+    def variant(self) -> str:
+        return format_label(self.format) + " allocating" * self.allocates
+
+    @property
+    def sizes(self) -> str:
+        return "x".join(map(str, self.shape))
+
+    @property
+    def bytes_read(self) -> int:
+        return inputs.weight_bytes(self.format, self.shape, self.dtype)
+
+    @property
+    def bytes_written(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def inputs(self) -> HostArrays:
+        if self.round_trip:
+            return cuquant.quantize(inputs.normal(self.shape, self.dtype), self.format).arrays
+        return inputs.random_weight(self.format, self.shape, self.dtype)
+
+    def outputs(self) -> dict[str, Shape]:
+        return {} if self.allocates else {"out": self.shape}
+
+    def bind(self, arrays: Arrays) -> Step:
+        stored = {name: array for name, array in arrays.items() if name != "out"}
+        w, out = cuquant.QTensor(self.format, self.shape, dtype=self.dtype, **stored), arrays.get("out")
+        return lambda: [cuquant.dequantize(w, out=out)]
+
+    def check(self, given: HostArrays, results: Sequence[Any], download: Download, roundings: int) -> float:
+        rows = checked_rows(*self.shape)
+        result = download_rows(results[0], rows, download)
+        decoded = decoded_rows(self.format, given, self.shape, rows)
+        allowed = 0.0 if roundings == 1 else tolerance(self.dtype, roundings)  # one rounding has one answer
+        error = require_close(result, decoded.astype(self.dtype), allowed)
+        if self.round_trip:
+            source = inputs.normal(self.shape, self.dtype)[rows].astype(np.float64)
+            noise = np.linalg.norm(result.astype(np.float64) - source) / np.linalg.norm(source)
+            bits = 8 * self.bytes_read / math.prod(self.shape)
+            if noise > (_QUANTIZATION_NOISE if bits >= 3 else _TWO_BIT_NOISE):
+                raise WrongResultError(f"the result is {noise:.0%} away from the matrix that was quantized")
+        return error

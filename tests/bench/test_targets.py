@@ -1,0 +1,70 @@
+import pytest
+
+from cuquant.bench.cases import cases
+from cuquant.bench.peer_calls import PEERS
+from cuquant.bench.targets import OURS, TARGETS, judge
+
+
+def target_of(variant, tokens, against):
+    wanted = (variant, f"{tokens}x4096x14336")
+    (target,) = (t for t in TARGETS if (t.case.variant, t.case.sizes) == wanted and against in t.against)
+    return target
+
+
+def verdict(target, ours, **rivals):
+    """None stands for a row that failed."""
+
+    def row(case, us):
+        return case.identity() | ({"failure": "wrong result"} if us is None else {"us": us})
+
+    own = [row(target.case, ours), *([row(target.rival_case, rivals.pop(OURS))] if OURS in rivals else [])]
+    (judged,) = judge([target], own, [{"peer": name, **row(target.rival_case, us)} for name, us in rivals.items()])
+    return judged
+
+
+def test_one_run_of_linear_times_all_that_the_targets_compare():
+    table = cases(gpu=True, ops=["linear"])
+    for target in TARGETS:
+        assert target.case in table
+        assert target.rival_case in table
+        assert all(PEERS[name].covers(target.rival_case) for name in target.rivals if name != OURS)
+
+
+@pytest.mark.parametrize(("ours", "outcome"), [(9.9, "met"), (10.1, "missed")])
+def test_int4_is_held_to_the_fastest_peer(ours, outcome):
+    row = verdict(target_of("int4", 16, "peer"), ours, **{"Humming": 20, "GemLite": 12, "torch int4": 60})
+    assert (row["outcome"], row["fastest"], row["gain"]) == (outcome, "GemLite", pytest.approx(12 / ours, 1e-5))
+
+
+@pytest.mark.parametrize(
+    ("ours", "gemlite", "missing"),
+    [(1, {}, ["GemLite"]), (1, {"GemLite": None}, ["GemLite"]), (None, {"GemLite": 12}, [OURS])],
+)
+def test_a_target_that_lacks_a_timing_is_unmeasured(ours, gemlite, missing):
+    row = verdict(target_of("int4", 1, "peer"), ours, **{"Humming": 20, "torch int4": 60}, **gemlite)
+    assert (row["outcome"], row["missing"], "gain" in row) == ("unmeasured", missing, False)
+
+
+@pytest.mark.parametrize("variant", ["nf4", "nvfp4", "q4_k"])
+@pytest.mark.parametrize(("excess", "outcome"), [(1.115, "met"), (1.125, "missed")])
+def test_a_format_may_take_12_percent_longer_for_each_byte(variant, excess, outcome):
+    ours = 10 * 4.5 / 4.125 * excess  # bits a weight
+    assert verdict(target_of(variant, 1, "per byte"), ours, cuquant=10)["outcome"] == outcome
+
+
+@pytest.mark.parametrize(
+    ("variant", "tokens", "peer", "limit"),
+    [
+        *(("nf4", tokens, "bitsandbytes", 22.5) for tokens in (8, 16, 32, 64)),
+        *((variant, 4096, "dense cuBLAS", 100) for variant in ("int4", "nf4", "q4_k", "dense")),
+    ],
+)
+def test_the_goals_against_one_peer(variant, tokens, peer, limit):
+    target = target_of(variant, tokens, peer)
+    assert [verdict(target, limit * share, **{peer: 90})["outcome"] for share in (0.99, 1.01)] == ["met", "missed"]
+
+
+def test_a_peers_row_does_not_stand_in_for_another_case():
+    target = target_of("nf4", 8, "bitsandbytes")
+    other = {"peer": "bitsandbytes", **target_of("nf4", 16, "bitsandbytes").case.identity(), "us": 90}
+    assert judge([target], [target.case.identity() | {"us": 1}], [other])[0]["outcome"] == "unmeasured"
