@@ -44,21 +44,26 @@ class Constants:
 Argument: TypeAlias = "Pointer | Struct | Constants | np.generic"
 
 
+@functools.lru_cache(maxsize=8192)  # weights stay in place, and allocators reuse a few addresses for the rest
+def _pointer(qualifier: str, dtype: DType, address: int) -> Pointer:
+    return Pointer(f"{qualifier}{CUDA_NAMES[dtype]}*", address)
+
+
 def reads(array: Array, dtype: DType | None = None) -> Pointer:
     """A read-only pointer, to `dtype` if the kernel reinterprets the array."""
-    return Pointer(f"const {CUDA_NAMES[array.dtype if dtype is None else dtype]}*", array.pointer)
+    return _pointer("const ", array.dtype if dtype is None else dtype, array.pointer)
 
 
 def reads_bytes(array: Array) -> Pointer:
-    return reads(array, UINT8)
+    return _pointer("const ", UINT8, array.pointer)
 
 
 def reads_optional(array: Array | None, dtype_if_absent: DType) -> Pointer:
-    return Pointer(f"const {CUDA_NAMES[dtype_if_absent]}*", 0) if array is None else reads(array)
+    return _pointer("const ", dtype_if_absent, 0) if array is None else reads(array)
 
 
 def writes(array: Array) -> Pointer:
-    return Pointer(f"{CUDA_NAMES[array.dtype]}*", array.pointer)
+    return _pointer("", array.dtype, array.pointer)
 
 
 def scalar(array: Array) -> Struct:

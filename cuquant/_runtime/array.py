@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +30,42 @@ class Library(Protocol):
 
     def mark_written(self, array: Array) -> None:
         """Tell the library that an op has overwritten one of its arrays."""
+
+
+class _Footprint(NamedTuple):
+    """What an array's shape and strides imply, wherever it lies."""
+
+    size: int
+    contiguous: bool
+    overlaps_itself: bool
+    start: int  # of its bytes, counted from its pointer
+    stop: int
+
+
+# Every call asks these several times, and a model has few distinct layouts.
+@functools.lru_cache(maxsize=4096)
+def _merged_stride(shape: tuple[int, ...], strides: tuple[int, ...]) -> int | None:
+    stride, span = None, 1
+    for length, step in zip(shape[::-1], strides[::-1], strict=True):
+        if length != 1:
+            if stride is None:
+                stride = step
+            elif step != stride * span:
+                return None
+            span *= length
+    return stride or 0
+
+
+@functools.lru_cache(maxsize=4096)
+def _footprint(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> _Footprint:
+    size, start, reach, repeats = math.prod(shape), 0, itemsize, False
+    for distance, stride, length in sorted(zip(map(abs, strides), strides, shape, strict=True)):
+        if length > 1:
+            repeats |= distance < reach
+            reach += distance * (length - 1)
+            start += min(stride, 0) * (length - 1)
+    contiguous = size == 1 or _merged_stride(shape, strides) == itemsize
+    return _Footprint(size, contiguous, repeats and size > 0, start, start + reach)
 
 
 @dataclass(slots=True, eq=False)
@@ -68,15 +105,7 @@ class Array:
 
     def merged_stride(self, start: int, stop: int) -> int | None:
         """The stride of axes `start` to `stop` taken as one; None if they cannot be, 0 if it is moot."""
-        stride, span = None, 1
-        for length, step in zip(self.shape[start:stop][::-1], self.strides[start:stop][::-1], strict=True):
-            if length != 1:
-                if stride is None:
-                    stride = step
-                elif step != stride * span:
-                    return None
-                span *= length
-        return stride or 0
+        return _merged_stride(self.shape[start:stop], self.strides[start:stop])
 
     def has_adjacent_values(self) -> bool:
         """Whether the last axis has no gaps."""
@@ -86,8 +115,7 @@ class Array:
         """Whether kernels, or NumPy's flat views, can take the array as it is."""
         if self.host is not None:
             return self.host.flags.c_contiguous and self.host.flags.aligned and self.host.dtype.isnative
-        size = self.size
-        contiguous = size == 1 or self.merged_stride(0, len(self.shape)) == self.dtype.itemsize
+        size, contiguous, _, _, _ = _footprint(self.shape, self.strides, self.dtype.itemsize)
         return size == 0 or (contiguous and self.pointer % VECTOR_BYTES == 0)
 
     def is_same_view(self, other: Array) -> bool:
@@ -100,8 +128,10 @@ class Array:
         """Whether a byte lies in both. Interleaved views, such as q and k of one buffer, do not overlap."""
         if self.device != other.device or 0 in self.shape or 0 in other.shape:
             return False
-        (start, stop), (other_start, other_stop) = self._extent(), other._extent()
-        if stop <= other_start or other_stop <= start:
+        _, _, _, start, stop = _footprint(self.shape, self.strides, self.dtype.itemsize)
+        _, _, _, other_start, other_stop = _footprint(other.shape, other.strides, other.dtype.itemsize)
+        distance = other.pointer - self.pointer
+        if stop <= distance + other_start or distance + other_stop <= start:
             return False
         try:
             return bool(np.shares_memory(self._outline(), other._outline(), 100_000))  # type: ignore[arg-type,unused-ignore]
@@ -110,22 +140,7 @@ class Array:
 
     def overlaps_itself(self) -> bool:
         """Whether two elements may lie in one place, as in a broadcast view."""
-        reach = self.dtype.itemsize
-        for stride, length in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
-            if length > 1:
-                if stride < reach:
-                    return self.size > 0
-                reach += stride * (length - 1)
-        return False
-
-    def _extent(self) -> tuple[int, int]:
-        start, stop = self.pointer, self.pointer + self.dtype.itemsize
-        for length, stride in zip(self.shape, self.strides, strict=True):
-            if stride < 0:
-                start += stride * (length - 1)
-            else:
-                stop += stride * (length - 1)
-        return start, stop
+        return _footprint(self.shape, self.strides, self.dtype.itemsize).overlaps_itself
 
     def _outline(self) -> NDArray[Any]:
         """The same addresses as a NumPy array, for its overlap solver. It must never be read."""

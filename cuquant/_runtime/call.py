@@ -40,15 +40,18 @@ class Call:
 
     def __init__(self, arrays: Mapping[str, Array | None], *, differentiable: bool = True) -> None:
         self.arrays = {name: array for name, array in arrays.items() if array is not None}
-        same_device(self.arrays)
+        self._first = next(iter(self.arrays.values()))
+        self.device = device = self._first.device
+        self._named_streams: set[int] = set()
         for name, array in self.arrays.items():
-            if array.needs_gradient and differentiable:
+            if array.device != device or (array.needs_gradient and differentiable):
+                same_device(self.arrays)
                 raise RuntimeError(
                     f"{name} requires a gradient, and this op has none: "
                     f"call it under torch.no_grad(), or pass {name}.detach()"
                 )
-        self._first = next(iter(self.arrays.values()))
-        self.device = self._first.device
+            if array.stream is not None:
+                self._named_streams.add(array.stream)
         self._results: list[Result] = []
         self._temporaries: list[Array] = []
         self._stream: int | None = None
@@ -75,17 +78,22 @@ class Call:
         if out is not None:
             array = wrap(out, name).require_dtype(name, allowed if chosen is None else (chosen,))
             chosen = array.dtype
-            same_device({next(iter(self.arrays)): self._first, name: array})
+            if array.device != self.device:
+                same_device({next(iter(self.arrays)): self._first, name: array})
             if array.shape != shape:
                 raise ValueError(f"{name} must have shape {shape}, got {array.shape}")
             if not array.writable or array.needs_gradient or isinstance(out, np.generic):
                 raise ValueError(f"{name} must be writable, but it is read-only or requires a gradient")
             if array.overlaps_itself():
                 raise ValueError(f"{name} must have a place for each element, got strides {array.strides}")
-            if any(other.array is not None and array.overlaps(other.array) for other in self._results):
-                raise ValueError(f"{name} overlaps another output")
-        self._results.append(Result(shape, default if chosen is None else chosen, out, array))
-        return self._results[-1]
+            for other in self._results:
+                if other.array is not None and array.overlaps(other.array):
+                    raise ValueError(f"{name} overlaps another output")
+            if array.stream is not None:
+                self._named_streams.add(array.stream)
+        result = Result(shape, default if chosen is None else chosen, out, array)
+        self._results.append(result)
+        return result
 
     def target(self, result: Result, *, usable: bool | None = None, in_place_of: str | None = None) -> Array:
         """Where to write a result: `out` itself if it can serve, or else a new packed array.
@@ -94,16 +102,16 @@ class Call:
         `out` may be exactly the input named `in_place_of`, but may overlap no other.
         """
         out = result.array
-        serves = (
-            out is not None
-            and (out.is_packed() if usable is None else usable)
-            and not any(
-                out.overlaps(array) and not (name == in_place_of and out.is_same_view(array))
-                for name, array in self.arrays.items()
-            )
-        )
-        result.target = out if out is not None and serves else self.temporary(result.shape, result.dtype)
-        return result.target
+        if out is None or not (out.is_packed() if usable is None else usable) or self._clobbers(out, in_place_of):
+            out = self.temporary(result.shape, result.dtype)
+        result.target = out
+        return out
+
+    def _clobbers(self, out: Array, in_place_of: str | None) -> bool:
+        for name, array in self.arrays.items():
+            if out.overlaps(array) and not (name == in_place_of and out.is_same_view(array)):
+                return True
+        return False
 
     def packed(self, array: Array) -> Array:
         """The array, or a copy if it is strided, unaligned or byte-swapped."""
@@ -157,9 +165,7 @@ class Call:
         """
         allocator_stream = self._first.library.stream(device)
         stream = allocator_stream if self._first.stream is None else self._first.stream
-        arrays = (*self.arrays.values(), *(result.array for result in self._results))
-        named = {array.stream for array in arrays if array is not None and array.stream is not None}
-        self._other_streams = (named | {allocator_stream}) - {stream}
+        self._other_streams = {allocator_stream, *self._named_streams} - {stream}
         for other in self._other_streams:
             backend.active().order_streams(other, stream, device)
         return stream

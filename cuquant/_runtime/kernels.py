@@ -57,19 +57,27 @@ def source_hash(source: str) -> str:
     return hashlib.sha256(source.encode()).hexdigest()[:16]
 
 
-def _flatten(arguments: tuple[Argument, ...], values: list[np.generic]) -> tuple[Any, ...]:
+# Making a NumPy scalar, or asking for its dtype, costs several times a look-up.
+_address = functools.lru_cache(maxsize=4096)(np.uint64)
+_SCALAR_NAMES: dict[type, str] = {dtype.type: name for dtype, name in CUDA_NAMES.items()}
+
+
+def _flatten(arguments: tuple[Any, ...], values: list[np.generic]) -> tuple[Any, ...]:
     """The arguments' signature. Their values are appended to `values`."""
     signature: list[Any] = []
     for argument in arguments:
-        if isinstance(argument, Pointer):
-            signature.append(argument.type)
-            values.append(np.uint64(argument.address))
-        elif isinstance(argument, Struct):
-            signature.append((argument.type, argument.header, _flatten(argument.fields, values)))
-        elif isinstance(argument, Constants):
+        kind = type(argument)
+        if kind is Pointer:
+            name, address = argument
+            signature.append(name)
+            values.append(_address(address))
+        elif kind is Struct:
+            name, fields, header = argument
+            signature.append((name, header, _flatten(fields, values)))
+        elif kind is Constants:
             signature.append(argument)
         else:
-            signature.append(CUDA_NAMES[argument.dtype])
+            signature.append(_SCALAR_NAMES.get(kind) or CUDA_NAMES[argument.dtype])
             values.append(argument)
     return tuple(signature)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from abc import ABC, abstractmethod
@@ -47,6 +48,8 @@ class Stored:
         return weight_dtype if weight_dtype in self.dtypes else self.dtypes[0]
 
     def check(self, array: Array, name: str, format: Format, weight_shape: Shape) -> None:
+        if array.shape == self.shape and array.dtype in self.dtypes:
+            return
         array.require_dtype(name, self.dtypes)
         size = math.prod(self.shape)
         if len(self.shape) <= 1:
@@ -129,6 +132,12 @@ class Format(ABC):
     def feed(self, arrays: Mapping[str, Array], shape: Shape, x: DType) -> Feed | None:
         """The streaming matmul's tuned way to read this weight for activations of dtype `x`, if there is one."""
         return None
+
+
+@functools.lru_cache(maxsize=1024)
+def stored_arrays(format: Format, shape: Shape) -> Mapping[str, Stored]:
+    """`format.stored(shape)`, remembered, because every call checks its weight against it."""
+    return format.stored(shape)
 
 
 def names() -> list[str]:

@@ -16,7 +16,7 @@ from cuquant._runtime.array import Array
 from cuquant._runtime.call import Call, same_device
 from cuquant._runtime.dtypes import FLOAT32, FLOATS, DType, float_dtype, listed
 from cuquant._runtime.libraries import TORCH, wrap
-from cuquant.formats._base import Format, Shape, resolve
+from cuquant.formats._base import Format, Shape, resolve, stored_arrays
 from cuquant.formats._dense import Dense
 
 
@@ -32,7 +32,7 @@ class Weight:
         self.format, self.shape, self.dtype = format, shape, dtype
         self.arrays: dict[str, Array] = {}
         self.located: dict[str, Array] = {}  # by label, without the scalars that are passed by value
-        stored = format.stored(shape)
+        stored = stored_arrays(format, shape)
         for name, value in arrays.items():
             if name not in stored and value is not None:
                 raise ValueError(f"{format} has no array named {name!r}: it takes {listed(list(stored))}")
@@ -42,13 +42,14 @@ class Weight:
                 if not expected.optional:
                     raise ValueError(f"{format} needs the array {label}, which is missing")
                 continue
-            if expected.is_scalar and isinstance(value, numbers.Real) and not isinstance(value, bool):
+            is_scalar = expected.is_scalar
+            if is_scalar and isinstance(value, numbers.Real) and not isinstance(value, bool):
                 # NaN and infinity are stored values like any other, but a finite number must stay finite.
                 number = checks.finite_number(value, label) if math.isfinite(value) else value
                 value = np.array(number, np.float32)
             array = self.arrays[name] = wrap(value, label)
             expected.check(array, label, format, shape)
-            if array.device is not None or not expected.is_scalar or self.arrays["data"].device is None:
+            if array.device is not None or not is_scalar or self.arrays["data"].device is None:
                 self.located[label] = array
 
     def packed(self, call: Call) -> dict[str, Array]:
@@ -77,6 +78,7 @@ class QTensor:
             name: array.owner if isinstance(arrays[name], numbers.Real) else arrays[name]
             for name, array in weight.arrays.items()
         }
+        self._labels = {name: f"w's {name}" for name in self._arrays}
         # Remembered across moves, because CuPy holds 8-bit floats as bytes.
         self._stored_dtypes = {name: array.dtype for name, array in weight.arrays.items()}
 
@@ -132,4 +134,4 @@ def weight_of(w: Any) -> Weight:
         return Weight(
             Dense(), dense.shape, {"data": w}, {"data": "w"}, dense.dtype if dense.dtype in FLOATS else FLOAT32
         )
-    return Weight(w.format, w.shape, w.arrays, {name: f"w's {name}" for name in w.arrays}, w.dtype)
+    return Weight(w._format, w._shape, w._arrays, w._labels, w._dtype)
