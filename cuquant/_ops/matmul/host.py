@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 
 from cuquant._ops import activations
 from cuquant._ops.host_decode import round_into
+from cuquant._ops.matmul.host_integer import integer_sums
 from cuquant._ops.matmul.product import Product
 from cuquant._runtime.array import Array
-from cuquant._runtime.dtypes import FLOAT32
+from cuquant._runtime.dtypes import FLOAT32, INT8
 from cuquant._runtime.threads import for_each
 from cuquant.formats._base import Floats, as_matrix, row_slabs, slabs
 from cuquant.formats._dense import Dense
@@ -79,7 +80,12 @@ class _Batch:
 
     def sums(self, rows: slice) -> Floats:
         """All that comes before the activation, for some of the expert's rows."""
-        sums: Floats = self.x @ self.weights(rows).T
+        product, first = self.product, self.expert * self.product.rows
+        if product.x.dtype == INT8:
+            in_stack = slice(first + rows.start, first + rows.stop)
+            sums = integer_sums(product.format, self.arrays, product.shape, self.x, in_stack)
+        else:
+            sums = self.x @ self.weights(rows).T
         if self.token_scales is not None:
             sums *= self.token_scales
         if (bias := self.product.bias) is not None:

@@ -68,10 +68,7 @@ def _plan_portable(product: Product, tokens: int) -> Launch:
     )
 
 
-def plan(info: DeviceInfo, product: Product) -> Launch:
-    tiling = _tiling(info, product)
-    if tiling is None:
-        return _plan_portable(product, batch_size(info, product))
+def plan_on_tensor_cores(product: Product, tiling: IntegerTiling) -> Launch:
     codes, batches = _codes(product), product.batch_count(tiling.tokens)
     layout = ", ".join(map(str, (codes.bits, codes.group_size or 0, *tiling.pitches(codes.bits))))
     sizes = product.depth, batches, ceil_div(product.rows, tiling.rows)
@@ -84,3 +81,8 @@ def plan(info: DeviceInfo, product: Product) -> Launch:
         shared_bytes=tiling.shared_bytes(codes.bits, product.slots),
         cluster=tiling.split,
     )
+
+
+def plan(info: DeviceInfo, product: Product) -> Launch:
+    tiling = _tiling(info, product)
+    return plan_on_tensor_cores(product, tiling) if tiling else _plan_portable(product, batch_size(info, product))

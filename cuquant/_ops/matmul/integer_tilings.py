@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from typing import NamedTuple
 
 from cuquant._ops.matmul.integer_codes import IntegerCodes
@@ -23,8 +24,8 @@ _SHAPES = (
     (1, 1, 1, 4, 4),
     (2, 2, 1, 4, 2),
     (2, 2, 2, 4, 1),
-    (2, 4, 4, 4, 1),
 )
+_LARGEST_SHAPE = (2, 4, 4, 4, 1)  # its registers leave no room for a second block, or for several groups in a step
 
 # Nanoseconds on one SM, from an H100's peak rates. They only rank the tilings.
 _PER_BYTE, _PER_PRODUCT = 1 / 40, 1 / 4000
@@ -78,7 +79,7 @@ class IntegerTiling(NamedTuple):
 
 def _with_stages(info: DeviceInfo, codes: IntegerCodes, tiling: IntegerTiling) -> IntegerTiling:
     """Three or more, if possible with room for a second block, whose arithmetic fills this one's waits."""
-    for stages, blocks in ((4, 2), (3, 2), (4, 1), (3, 1)):
+    for blocks, stages in itertools.product((1,) if tiling[:5] == _LARGEST_SHAPE else (2, 1), (4, 3)):
         if blocks * tiling._replace(stages=stages).all_shared_bytes(codes) <= info.max_shared_bytes:
             return tiling._replace(stages=stages)
     return tiling
@@ -88,7 +89,7 @@ def _with_stages(info: DeviceInfo, codes: IntegerCodes, tiling: IntegerTiling) -
 def integer_tilings(info: DeviceInfo, codes: IntegerCodes) -> tuple[IntegerTiling, ...]:
     """Every tiling that `choose_integer_tiling` can return for this card and weight."""
     found = []
-    for shape in _SHAPES:
+    for shape in _SHAPES if (codes.group_size or STEP) < STEP else (*_SHAPES, _LARGEST_SHAPE):
         tiling = IntegerTiling(*shape, stages=2, split=1)
         if (codes.group_size or 0) > STEP:  # one warp must see the whole group
             tiling = tiling._replace(row_warps=min(tiling.row_warps * tiling.k_warps, 4), k_warps=1)

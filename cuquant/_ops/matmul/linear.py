@@ -6,16 +6,17 @@ from typing import Any
 
 from cuquant._ops.matmul.multiply import multiply
 from cuquant._ops.matmul.product import ACTIVATIONS, result_shape
+from cuquant._ops.matmul.quantized_x import QuantizedX
 from cuquant._runtime.array import Array
 from cuquant._runtime.dtypes import FLOATS, INDICES, listed
 from cuquant._runtime.libraries import wrap, wrap_optional
 from cuquant.formats._base import Shape
-from cuquant.formats._qtensor import weight_of
+from cuquant.formats._qtensor import QTensor, weight_of
 
 _MOST_CHOICES = 2**20  # of experts, and for one token: its choices are sorted together, in scratch of capped size
 
 
-def _check_weight(x: Array, w: Shape, experts: Array | None) -> None:
+def _check_weight(x: Array | QuantizedX, w: Shape, experts: Array | None) -> None:
     if experts is None and len(w) != 2:
         hint = ": a stack of matrices needs experts" if len(w) == 3 else ""
         raise ValueError(f"w must have shape (out_features, in_features), got {w}{hint}")
@@ -27,7 +28,7 @@ def _check_weight(x: Array, w: Shape, experts: Array | None) -> None:
         raise ValueError(f"x must have shape (..., {w[-1]}) for w of shape {w}, got {x.shape}")
 
 
-def _check_experts(experts: Array, x: Array) -> None:
+def _check_experts(experts: Array, x: Array | QuantizedX) -> None:
     shape = experts.require_dtype("experts", INDICES).shape
     if not shape or x.shape[:-1] not in (shape[:-1], shape):
         also = f" or {x.shape[:-1]}" if len(x.shape) > 1 else ""
@@ -77,9 +78,13 @@ def linear(
     `(N,)` or `(E, N)`, and the result is `(..., top_k, N)`, unweighted. An index that is negative or too large
     raises IndexError on the host, and gives a row of NaN on a device.
 
+    `x` may be a QTensor in Int8. With one scale for each token or one in all, and an Int8, Int4 or LLMInt8 weight that
+    has the same rotation, each group's sum is an exact integer. Otherwise `x` is decoded to float32 first.
+
     Sums are float32, and the result is rounded once, to `x`'s dtype by default.
     """
-    values, weight = wrap(x, "x").require_dtype("x", FLOATS), weight_of(w)
+    values = QuantizedX(x) if isinstance(x, QTensor) else wrap(x, "x").require_dtype("x", FLOATS)
+    weight = weight_of(w)
     offsets, added = wrap_optional(bias, "bias"), wrap_optional(residual, "residual")
     chosen = wrap_optional(experts, "experts")
     _check_weight(values, weight.shape, chosen)
@@ -90,7 +95,7 @@ def linear(
     if offsets is not None:
         _check_bias(offsets, weight.shape)
     if added is not None:
-        _check_residual(added, result_shape(values, weight.shape, activation, chosen))
+        _check_residual(added, result_shape(values.shape, weight.shape, activation, chosen))
     return multiply(
         "x",
         values,

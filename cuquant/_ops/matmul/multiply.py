@@ -10,6 +10,7 @@ from cuquant._ops.matmul import experts as routing
 from cuquant._ops.matmul import host
 from cuquant._ops.matmul.chunks import Scratch, broadcast, in_chunks, reshaped
 from cuquant._ops.matmul.product import Product, has_aligned_rows, result_shape
+from cuquant._ops.matmul.quantized_x import QuantizedX
 from cuquant._ops.matmul.rotation import rotated, rotated_dtype
 from cuquant._ops.matmul.routes import multiply_on_device
 from cuquant._runtime.array import Array
@@ -22,8 +23,9 @@ MAX_DEPTH = 2**30  # the kernels count columns in 32 bits
 _PER_TOKEN = ("x", "out", "residual", "token_scales", "experts")
 
 
-def _compute(call: Call, product: Product) -> None:
+def _compute(scratch: Scratch, product: Product) -> None:
     """Takes a product whose arrays for each token may still lie in any layout."""
+    call = scratch.call
     tokens, on_host = product.x.shape[:-1], call.device is None
     # The host's decoder undoes a rotation, and an int8 x has been rotated already.
     rotation = None if on_host or product.x.dtype not in FLOATS else product.format.rotation_size()
@@ -35,7 +37,6 @@ def _compute(call: Call, product: Product) -> None:
     def is_usable(name: str, array: Array) -> bool:
         return array.is_packed() or (name == "x" and not rotation and has_aligned_rows(array))
 
-    scratch = Scratch(call)
     arrays = {name: array for name in _PER_TOKEN if (array := getattr(product, name)) is not None}
     for parts in in_chunks(scratch, tokens, arrays, is_usable, token_bytes):
         chunk = product._replace(**parts)  # type: ignore[arg-type]
@@ -48,7 +49,7 @@ def _compute(call: Call, product: Product) -> None:
 
 def multiply(
     name: str,
-    x: Array,
+    x: Array | QuantizedX,
     weight: Weight,
     *,
     default: DType,
@@ -62,13 +63,13 @@ def multiply(
 ) -> Any:
     """`activation(token_scales * (x @ weight.T) + bias) + residual`, for operands whose shapes and dtypes fit.
 
-    `name` is what the caller calls `x`, which is float, or int8 with a float32 scale for each token.
+    `name` is what the caller calls `x`, which is float, quantized, or int8 with a float32 scale for each token.
     """
     if weight.shape[-1] > MAX_DEPTH:
         raise ValueError(f"{name}'s last axis must be at most {MAX_DEPTH} long, got {weight.shape[-1]}")
     others = {"bias": bias, "residual": residual, "experts": experts, f"{name}_scales": token_scales}
-    call = Call({name: x, **weight.located, **others})
-    result = call.result(result_shape(x, weight.shape, activation, experts), default, dtype, out)
+    call = Call({**(x.located if isinstance(x, QuantizedX) else {name: x}), **weight.located, **others})
+    result = call.result(result_shape(x.shape, weight.shape, activation, experts), default, dtype, out)
     if call.device is None and experts is not None:
         require_in_range(experts.numpy(), "experts", weight.shape[0], "w's experts")
     target = call.target(result, usable=True, in_place_of="residual")
@@ -79,6 +80,9 @@ def multiply(
         residual = None if residual is None else broadcast(residual, target.shape)
         if token_scales is not None and token_scales.shape != x.shape[:-1]:
             token_scales = reshaped(call.packed(token_scales), x.shape[:-1])
-        operands = x, target, bias, activation, residual, token_scales, experts
-        _compute(call, Product(weight.format, weight.shape, arrays, *operands))
+        values = x.codes(call) if isinstance(x, QuantizedX) else x
+        operands = values, target, bias, activation, residual, token_scales, experts
+        product, scratch = Product(weight.format, weight.shape, arrays, *operands), Scratch(call)
+        for part in x.products(call, product) if isinstance(x, QuantizedX) else (product,):
+            _compute(scratch, part)
     return call.finish()[0]

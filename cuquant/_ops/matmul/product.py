@@ -25,8 +25,8 @@ def has_aligned_rows(x: Array) -> bool:
     return stride is not None and x.has_adjacent_values() and (x.pointer | stride) % VECTOR_BYTES == 0
 
 
-def result_shape(x: Array, weight: Shape, activation: str | None, experts: Array | None) -> Shape:
-    return (*(x.shape[:-1] if experts is None else experts.shape), weight[-2] // (2 if activation == "swiglu" else 1))
+def result_shape(x: Shape, weight: Shape, activation: str | None, experts: Array | None) -> Shape:
+    return (*(x[:-1] if experts is None else experts.shape), weight[-2] // (2 if activation == "swiglu" else 1))
 
 
 class Routing(NamedTuple):

@@ -1,0 +1,56 @@
+"""Counts from the integer matmul's variants that a weight of 4096 rows dispatches."""
+
+import re
+
+import numpy as np
+import pytest
+
+import cuquant
+from cuquant._ops.matmul.integer_tilings import IntegerTiling
+from cuquant.bench import sass
+from cuquant.formats import Int4, Int8
+from tests.emulator import emulated_gpu
+from tests.static.test_budgets import SECTOR, SIZE, blank_weight, machine_code, named, sectors_moved
+from tests.support.compare import F16
+
+
+def integer_launch(format, arch, tokens, depth):
+    with emulated_gpu(f"sm_{arch}") as gpu, gpu.counting(), gpu.only_blocks([0]):
+        codes, scales = gpu.zeros((tokens, depth), np.int8), gpu.zeros((tokens, 1))
+        x = cuquant.QTensor(Int8(), codes.shape, dtype=F16, data=codes, scales=scales)
+        w = blank_weight(gpu, format, F16, (SIZE, depth))
+        y = cuquant.linear(x, w)
+        return *gpu.launches, w.nbytes + y.nbytes
+
+
+@pytest.mark.parametrize(
+    ("format", "arch", "tokens"),
+    [(Int4(), 90, 1), (Int4(32), 90, 16), (Int8(), 80, 16), (Int8(), 80, 4096), (Int4(), 90, 4096)],
+    ids=str,
+)
+def test_integer_main_loop(format, arch, tokens, monkeypatch):
+    depth = SIZE if tokens <= 16 else 512
+    launch, weights_and_results = integer_launch(format, arch, tokens, depth)
+    assert launch.geometry.blocks >= {80: 108, 90: 132}[arch]
+
+    code = machine_code(launch, arch)
+    loop = sass.loop_with(code, "IMMA")
+    tiling = IntegerTiling(*map(int, re.search(r"matmul_integer<IntegerTiling<(.*?)>", launch.source)[1].split(",")))
+    products = len(named(loop, "IMMA"))
+    assert products == 4 * tiling.row_tiles * tiling.token_tiles
+    assert named(loop, "LDSM")
+    assert {"128" in name for name in named(loop, "LDGSTS")} == {True}
+    assert not [item.name for item in loop if item.opcode in ("I2F", "I2FP", "MUFU")]
+    assert not sass.unwritten_uniform_registers(code)
+    if tokens <= 16:
+        assert len(loop) / (tiling.row_tiles * 16 * 128 / 32) <= 3.5  # instructions a weight
+        # Every cluster has to see all of x. Beyond that, each weight is fetched once and each result stored once.
+        least = (weights_and_results + launch.geometry.blocks / launch.counters.blocks * tokens * SIZE) / SECTOR
+        assert least <= sectors_moved(launch) <= 1.05 * least
+    else:
+        assert len(loop) - products <= (8 if format.group_size else 2) * products
+
+    # Fewer turns of the loop remove no conflicts.
+    monkeypatch.setattr("cuquant._ops.matmul.integer.choose_integer_tiling", lambda *arguments: tiling)
+    shallow, _ = integer_launch(format, arch, tokens, depth // 2)
+    assert shallow.counters.bank_conflicts == launch.counters.bank_conflicts
