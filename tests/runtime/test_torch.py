@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 import cuquant
+from cuquant.formats._base import fitting_shape
 from tests.support import reference
 from tests.support.calls import CALLS
 from tests.support.compare import BF16, F16, F32, assert_rounds_from, assert_same, rounded
-from tests.support.samples import VARIANTS, int4_weight, normal, quantized
+from tests.support.samples import ENCODING, VARIANTS, int4_weight, normal, quantized_near
 
 pytestmark = pytest.mark.devices("numpy", "gpu")
 on_gpu = pytest.mark.devices("gpu")
@@ -62,7 +63,7 @@ def test_bfloat16_views_of_a_packed_buffer(tensors, device, rng):
 
 def test_weights_move_to_a_torch_device_and_back(torch, tensors, rng):
     for format in VARIANTS:
-        w = quantized(rng, format, (19, 160), BF16)
+        w = quantized_near(rng, format, (19, 160), BF16)
         expected = rounded(reference.decode(w), BF16)
         moved = w.to(torch.device(tensors.place))
         assert all(isinstance(array, torch.Tensor) for array in moved.arrays.values())
@@ -103,8 +104,9 @@ def test_empty_and_expanded_tensors(torch, tensors, device, rng):
 
 
 def test_quantize_keeps_tensors_and_takes_parameters(torch, rng):
-    tensors, x = Tensors(torch, "cpu"), normal(rng, (19, 160), BF16)
-    for format in VARIANTS:
+    tensors = Tensors(torch, "cpu")
+    for format in ENCODING:
+        x = normal(rng, fitting_shape(format, (19, 160)), BF16)
         w = cuquant.quantize(torch.nn.Parameter(tensors.put(x)), format)
         for name, expected in cuquant.quantize(x, format).arrays.items():
             assert_same(tensors.get(w.arrays[name]), expected)
