@@ -40,12 +40,14 @@ def _halvings(bits: int) -> Iterator[tuple[np.uint64, np.uint64, np.uint64]]:
         yield np.uint64(stay), np.uint64(codes * (8 - bits)), np.uint64(stay << 8 * codes)
 
 
-def unpack_stream(words: NDArray[Any], bits: int, count: int) -> Codes:
-    """The first `count` codes of the bit stream along the last axis."""
-    data = np.ascontiguousarray(words).view(np.uint8)
+def unpack_stream(words: NDArray[Any], bits: int, codes: slice) -> Codes:
+    """These codes of the bit stream along the last axis."""
+    first = codes.start // 32 * 32  # at any width, every 32nd code starts a word
+    data = np.ascontiguousarray(words[..., stream_words(first, bits) : stream_words(codes.stop, bits)]).view(np.uint8)
+    wanted = slice(codes.start - first, codes.stop - first)
     if bits == 8:
-        return data[..., :count]
-    octets = ceil_div(count, 8)
+        return data[..., wanted]
+    octets = ceil_div(wanted.stop, 8)
     data = padded(data[..., : octets * bits], octets * bits)
     if bits in (2, 4):
         eight = data.view(f"u{bits}").astype(np.uint64)
@@ -53,7 +55,7 @@ def unpack_stream(words: NDArray[Any], bits: int, count: int) -> Codes:
         eight = padded(data.reshape(*data.shape[:-1], octets, bits), 8).view(np.uint64)[..., 0]
     for stay, distance, arrive in _halvings(bits):
         eight = eight & stay | eight << distance & arrive
-    return eight.view(np.uint8)[..., :count]
+    return eight.view(np.uint8)[..., wanted]
 
 
 def pack_stream(codes: Codes, bits: int) -> NDArray[np.int32]:

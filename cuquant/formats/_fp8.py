@@ -15,8 +15,9 @@ from cuquant._runtime.array import Array
 from cuquant._runtime.dtypes import E4M3, E5M2, UINT8, DType, listed
 from cuquant.formats._base import Floats, Shape
 from cuquant.formats._feeds import Feed, by_rows, scale_span
-from cuquant.formats._nvfp4_encoders import _in_own_dtype, _rounded
-from cuquant.formats._scaled_bytes import WHOLE_ROW, WHOLE_TENSOR, ScaledBytes, Tile, tile_length
+from cuquant.formats._rounding import in_own_dtype, rounded
+from cuquant.formats._scaled_bytes import WHOLE_ROW, WHOLE_TENSOR, ScaledBytes, Tile
+from cuquant.formats._sizes import group_length
 
 
 class _Kind(NamedTuple):
@@ -35,8 +36,8 @@ _TILES = {"tensor": WHOLE_TENSOR, "row": WHOLE_ROW}
 
 
 def _comfyui_scale(largest: Floats, top: np.float32, dtype: DType) -> tuple[Floats, Floats]:
-    scale = np.maximum(_in_own_dtype(largest / top, dtype), np.float32(2**-127))  # whose reciprocal is finite
-    return scale, _in_own_dtype(1 / scale, dtype)
+    scale = np.maximum(in_own_dtype(largest / top, dtype), np.float32(2**-127))  # whose reciprocal is finite
+    return scale, in_own_dtype(1 / scale, dtype)
 
 
 def _compressed_tensors_scales(largest: Floats, top: np.float32, dtype: DType) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -73,7 +74,7 @@ class FP8(ScaledBytes):
         if isinstance(per, str) and per.lower() in _TILES:
             per = per.lower()
         elif isinstance(per, tuple | list) and len(per) == 2:
-            per = tile_length(per[0], "per's rows"), tile_length(per[1], "per's columns")
+            per = group_length(per[0], "per's rows"), group_length(per[1], "per's columns")
         else:
             error = ValueError if isinstance(per, str | tuple | list) else TypeError
             raise error(f"per must be tensor, row or a tile (rows, columns), got {per!r}")
@@ -91,8 +92,8 @@ class FP8(ScaledBytes):
     def code_dtypes(self) -> tuple[DType, ...]:
         return _KINDS[self.kind].dtype, UINT8
 
-    def _numbers(self, codes: NDArray[Any]) -> Floats:
-        return _KINDS[self.kind].values.take(codes.view(np.uint8), mode="wrap")  # "wrap" skips the bounds check
+    def _numbers(self, codes: NDArray[Any], out: Floats) -> None:
+        _KINDS[self.kind].values.take(codes.view(np.uint8), mode="wrap", out=out)  # "wrap" skips the bounds check
 
     def _scales(self, largest: Floats, dtype: DType) -> tuple[NDArray[Any], NDArray[Any]]:
         top = _KINDS[self.kind].largest
@@ -104,9 +105,9 @@ class FP8(ScaledBytes):
 
     def _codes(self, values: Floats, factors: Floats, dtype: DType) -> NDArray[Any]:
         if self.per == "tensor":
-            scaled = _rounded(values * factors, dtype)
+            scaled = rounded(values * factors, dtype)
         elif self.per == "row":
-            scaled = _rounded(values / factors, dtype) + np.float32(0)  # its zero point turns -0 into +0
+            scaled = rounded(values / factors, dtype) + np.float32(0)  # its zero point turns -0 into +0
         else:
             scaled = values * factors
         top = _KINDS[self.kind].largest

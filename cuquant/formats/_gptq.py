@@ -16,7 +16,7 @@ from cuquant._runtime.dtypes import CUDA_NAMES, FLOATS, INT32, DType
 from cuquant.formats._base import HostArrays, Shape, Stored
 from cuquant.formats._bit_packing import Codes, stream_words, unpack_stream
 from cuquant.formats._feeds import Feed
-from cuquant.formats._grouped import Grouped, integer_among
+from cuquant.formats._grouped import Grouped, Scales, integer_among
 from cuquant.formats._walks import Walk, by_row_octets, by_tiles
 
 _AWQ_NIBBLES = np.array([0, 4, 1, 5, 2, 6, 3, 7], np.int32)  # where in a word each of its eight rows lies
@@ -64,14 +64,13 @@ class GPTQ(Grouped):
             "g_idx": Stored((INT32,), (columns,), optional=True),
         }
 
-    def unpack_rows(self, arrays: HostArrays, shape: Shape, rows: slice) -> tuple[Codes, Codes, NDArray[Any]]:
-        groups = self.groups(shape[1])
-        codes = unpack_stream(arrays["data"].reshape(-1, shape[0])[:, rows].T, self.bits, shape[1])
-        first = rows.start // 32 * 32  # at any width, every 32nd code starts a word
-        words = slice(stream_words(first, self.bits), stream_words(rows.stop, self.bits))
-        zeros = unpack_stream(arrays["zeros"].reshape(groups, -1)[:, words], self.bits, rows.stop - first)
-        zeros = (zeros[:, rows.start - first :] + int(self.version == 1) & (1 << self.bits) - 1).astype(np.uint8)
-        return codes, zeros.T, arrays["scales"].reshape(groups, -1)[:, rows].T
+    def codes(self, arrays: HostArrays, shape: Shape, rows: slice, columns: slice) -> Codes:
+        return unpack_stream(arrays["data"].reshape(-1, shape[0])[:, rows].T, self.bits, columns)
+
+    def zeros_and_scales(self, arrays: HostArrays, shape: Shape, rows: slice, groups: slice) -> tuple[Codes, Scales]:
+        zeros = unpack_stream(arrays["zeros"].reshape(self.groups(shape[1]), -1)[groups], self.bits, rows)
+        zeros = (zeros + int(self.version == 1) & (1 << self.bits) - 1).astype(np.uint8)
+        return zeros.T, arrays["scales"].reshape(-1, shape[0])[groups, rows].T
 
     def layout(self, arrays: Mapping[str, Array], shape: Shape) -> Struct:
         name = f"GPTQ<{self.bits}, {self.version}, {CUDA_NAMES[arrays['scales'].dtype]}>"
@@ -90,8 +89,11 @@ def _awq_rows(words: NDArray[Any], rows: slice) -> Codes:
     """The nibbles of these rows of the weight, from an array `(anything, N / 8)`, as `(rows, anything)`."""
     first = rows.start // 8
     octets = np.ascontiguousarray(words[:, first : ceil_div(rows.stop, 8)].T)
-    nibbles: Codes = (octets[:, None] >> 4 * _AWQ_NIBBLES[:, None]).astype(np.uint8) & 15
-    return nibbles.reshape(-1, len(words))[rows.start - 8 * first : rows.stop - 8 * first]
+    nibbles = np.empty((len(octets), 8, len(words)), np.uint8)
+    np.right_shift(octets[:, None], 4 * _AWQ_NIBBLES[:, None], out=nibbles, casting="unsafe")
+    wanted: Codes = nibbles.reshape(-1, len(words))[rows.start - 8 * first : rows.stop - 8 * first]
+    wanted &= 15
+    return wanted
 
 
 @dataclass(frozen=True)
@@ -112,9 +114,12 @@ class AWQ(Grouped):
             "scales": Stored(FLOATS, (self.groups(columns), rows)),
         }
 
-    def unpack_rows(self, arrays: HostArrays, shape: Shape, rows: slice) -> tuple[Codes, Codes, NDArray[Any]]:
-        codes, zeros = (_awq_rows(arrays[name].reshape(-1, shape[0] // 8), rows) for name in ("data", "zeros"))
-        return codes, zeros, arrays["scales"].reshape(-1, shape[0])[:, rows].T
+    def codes(self, arrays: HostArrays, shape: Shape, rows: slice, columns: slice) -> Codes:
+        return _awq_rows(arrays["data"].reshape(-1, shape[0] // 8)[columns], rows)
+
+    def zeros_and_scales(self, arrays: HostArrays, shape: Shape, rows: slice, groups: slice) -> tuple[Codes, Scales]:
+        zeros = _awq_rows(arrays["zeros"].reshape(-1, shape[0] // 8)[groups], rows)
+        return zeros, arrays["scales"].reshape(-1, shape[0])[groups, rows].T
 
     def layout(self, arrays: Mapping[str, Array], shape: Shape) -> Struct:
         name = f"AWQ<{CUDA_NAMES[arrays['scales'].dtype]}>"

@@ -14,9 +14,13 @@ from cuquant._runtime.arguments import Struct, reads
 from cuquant._runtime.array import Array
 from cuquant._runtime.checks import ceil_div
 from cuquant._runtime.dtypes import listed
-from cuquant.formats._base import Floats, Format, HostArrays, Shape, as_matrix
+from cuquant.formats._base import Floats, HostArrays, Shape
 from cuquant.formats._bit_packing import Codes
 from cuquant.formats._feeds import scale_span
+from cuquant.formats._rectangles import DecodedByRectangles, apply_to_groups, groups_of
+from cuquant.formats._sizes import group_length
+
+Scales = NDArray[Any]
 
 
 def integer_among(value: Any, name: str, choices: Sequence[int]) -> int:
@@ -26,14 +30,7 @@ def integer_among(value: Any, name: str, choices: Sequence[int]) -> int:
     return number
 
 
-def checked_group_size(value: Any) -> int:
-    size = checks.integer(value, "group_size", minimum=1)
-    if size >= 2**31:
-        raise ValueError(f"group_size must be below 2**31, got {size}")
-    return size
-
-
-class Grouped(Format):
+class Grouped(DecodedByRectangles):
     """Column `k` is in group `k // group_size`, or `g_idx[k]` if the weight has that array.
 
     A subclass says where its codes, zero points and scales lie.
@@ -44,11 +41,14 @@ class Grouped(Format):
     def __post_init__(self) -> None:
         # Checkpoints' configurations spell "whole rows" as -1.
         is_whole = self.group_size is None or checks.integer(self.group_size, "group_size") == -1
-        object.__setattr__(self, "group_size", None if is_whole else checked_group_size(self.group_size))
+        object.__setattr__(self, "group_size", None if is_whole else group_length(self.group_size))
 
     @abstractmethod
-    def unpack_rows(self, arrays: HostArrays, shape: Shape, rows: slice) -> tuple[Codes, Codes, NDArray[Any]]:
-        """The codes `(rows, K)`, then the zero points and the scales, which broadcast to `(rows, groups)`."""
+    def codes(self, arrays: HostArrays, shape: Shape, rows: slice, columns: slice) -> Codes: ...
+
+    @abstractmethod
+    def zeros_and_scales(self, arrays: HostArrays, shape: Shape, rows: slice, groups: slice) -> tuple[Codes, Scales]:
+        """Each as `(rows, groups)`."""
 
     @abstractmethod
     def layout(self, arrays: Mapping[str, Array], shape: Shape) -> Struct:
@@ -57,24 +57,26 @@ class Grouped(Format):
     def groups(self, columns: int) -> int:
         return 1 if self.group_size is None else ceil_div(columns, self.group_size)
 
-    def per_column(self, per_group: NDArray[Any], columns: int, g_idx: NDArray[Any] | None = None) -> Floats:
-        widened = per_group.astype(np.float32)
-        if widened.shape[1] == 1:
-            return widened
-        if g_idx is not None:
-            return widened.take(g_idx.reshape(-1), axis=1)
-        return np.repeat(widened, self.group_size or columns, axis=1)[:, :columns]
+    def decode_rectangle(self, arrays: HostArrays, shape: Shape, rows: slice, columns: slice, out: Floats) -> None:
+        if "g_idx" in arrays:
+            self._decode_indexed(arrays, shape, rows, columns, out)
+            return
+        size = self.group_size or shape[-1]
+        zeros, scales = self.zeros_and_scales(arrays, shape, rows, groups_of(columns, size))
+        out[...] = self.codes(arrays, shape, rows, columns)
+        apply_to_groups(np.subtract, out, zeros.astype(np.float32), size, columns.start)
+        apply_to_groups(np.multiply, out, scales.astype(np.float32), size, columns.start)
 
-    def decode(self, arrays: HostArrays, shape: Shape, start: int, stop: int) -> Floats:
-        columns = as_matrix(shape)[1]
-        g_idx, groups = arrays.get("g_idx"), self.groups(columns)
-        if g_idx is not None and (outside := g_idx[(g_idx < 0) | (g_idx >= groups)]).size:
-            raise IndexError(f"g_idx must be at least 0 and below {groups}, the number of groups, got {outside[0]}")
-        codes, zeros, scales = self.unpack_rows(arrays, shape, slice(start // columns, stop // columns))
-        values = codes.astype(np.float32, order="C")
-        values -= self.per_column(zeros, columns, g_idx)
-        values *= self.per_column(scales, columns, g_idx)
-        return values.reshape(-1)
+    def _decode_indexed(self, arrays: HostArrays, shape: Shape, rows: slice, columns: slice, out: Floats) -> None:
+        g_idx, groups = arrays["g_idx"].reshape(-1), self.groups(shape[-1])
+        # All of it, so that no part of a result is written. As unsigned, a negative entry is a large one.
+        if (worst := g_idx.view(np.uint32).max()) >= groups:
+            got = worst.view(np.int32)
+            raise IndexError(f"g_idx must be at least 0 and below {groups}, the number of groups, got {got}")
+        zeros, scales = self.zeros_and_scales(arrays, shape, rows, slice(0, groups))
+        out[...] = self.codes(arrays, shape, rows, columns)
+        out -= zeros.astype(np.float32).take(g_idx[columns], axis=1)
+        out *= scales.astype(np.float32).take(g_idx[columns], axis=1)
 
     def decoder(self, arrays: Mapping[str, Array], shape: Shape) -> Struct:
         layout = self.layout(arrays, shape)

@@ -18,8 +18,9 @@ from cuquant._runtime.dtypes import CUDA_NAMES, FLOATS, DType
 from cuquant.formats._base import Floats, Format, HostArrays, Shape, Stored, as_matrix
 from cuquant.formats._bit_packing import HQQ_BITS, hqq_word, pack_hqq, unpack_hqq
 from cuquant.formats._feeds import Feed, scale_span
-from cuquant.formats._grouped import checked_group_size, integer_among
+from cuquant.formats._grouped import integer_among
 from cuquant.formats._hqq_encoder import Encoder
+from cuquant.formats._sizes import group_length
 from cuquant.formats._walks import Walk, by_fields
 
 
@@ -47,7 +48,7 @@ class HQQ(Format):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "bits", integer_among(self.bits, "bits", HQQ_BITS))
-        object.__setattr__(self, "group_size", checked_group_size(self.group_size))
+        object.__setattr__(self, "group_size", group_length(self.group_size))
         object.__setattr__(self, "axis", integer_among(self.axis, "axis", (0, 1)))
         object.__setattr__(self, "optimize", checks.flag(self.optimize, "optimize"))
 

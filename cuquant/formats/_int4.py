@@ -10,7 +10,6 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from cuquant._runtime import checks
 from cuquant._runtime.arguments import Struct, reads, reads_bytes
 from cuquant._runtime.array import Array
 from cuquant._runtime.checks import ceil_div
@@ -18,7 +17,9 @@ from cuquant._runtime.dtypes import CUDA_NAMES, FLOATS, INT8, UINT8, DType
 from cuquant.formats._base import Floats, HostArrays, Shape, Stored, as_matrix, row_slabs
 from cuquant.formats._feeds import Feed, by_rows, scale_span
 from cuquant.formats._nibbles import look_up_columns, pack_nibbles, pair_table
-from cuquant.formats._rectangles import DecodedByRectangles, scale_groups
+from cuquant.formats._rectangles import DecodedByRectangles, apply_to_groups, groups_of, scale_groups
+from cuquant.formats._rounding import rounded
+from cuquant.formats._sizes import group_length
 
 _PAIRS = pair_table(np.r_[0:8, -8:0].astype(np.float32), high_first=False)
 
@@ -36,9 +37,7 @@ class Int4(DecodedByRectangles):
 
     def __post_init__(self) -> None:
         if self.group_size is not None:
-            object.__setattr__(self, "group_size", checks.integer(self.group_size, "group_size", minimum=1))
-            if self.group_size >= 2**31:
-                raise ValueError(f"group_size must be below 2**31, or None for whole rows, got {self.group_size}")
+            object.__setattr__(self, "group_size", group_length(self.group_size))
 
     @classmethod
     def variants(cls) -> tuple[Self, ...]:
@@ -46,12 +45,6 @@ class Int4(DecodedByRectangles):
 
     def _groups(self, columns: int) -> int:
         return 1 if self.group_size is None else ceil_div(columns, self.group_size)
-
-    def _per_column(self, scales: NDArray[Any], columns: int) -> Floats:
-        widened = scales.astype(np.float32)
-        if self.group_size is None or self.group_size >= columns:
-            return widened
-        return np.repeat(widened, self.group_size, axis=1)[:, :columns]
 
     def stored(self, shape: Shape) -> dict[str, Stored]:
         if not shape:
@@ -73,8 +66,8 @@ class Int4(DecodedByRectangles):
             # The scale and the quotient are both rounded to the weight's dtype.
             scale = (largest / np.float32(7.5)).astype(x.dtype)
             scale[scale == 0] = ml_dtypes.finfo(x.dtype).eps  # type: ignore[no-untyped-call,unused-ignore]
-            quotients = (values / self._per_column(scale, columns)).astype(x.dtype).astype(np.float32)
-            codes = np.clip(np.rint(quotients), -8, 7).astype(np.int8).view(np.uint8) & np.uint8(15)
+            apply_to_groups(np.divide, values, scale.astype(np.float32), self.group_size or columns, 0)
+            codes = np.clip(np.rint(rounded(values, x.dtype)), -8, 7).astype(np.int8).view(np.uint8) & np.uint8(15)
             data[slab], scales[slab] = pack_nibbles(codes, high_first=False), scale
         stored = self.stored(x.shape)
         return {"data": data.reshape(stored["data"].shape), "scales": scales.reshape(stored["scales"].shape)}
@@ -82,7 +75,7 @@ class Int4(DecodedByRectangles):
     def decode_rectangle(self, arrays: HostArrays, shape: Shape, rows: slice, columns: slice, out: Floats) -> None:
         count, length = as_matrix(shape)
         size = self.group_size or length
-        scales = arrays["scales"].reshape(count, -1)[rows, columns.start // size : ceil_div(columns.stop, size)]
+        scales = arrays["scales"].reshape(count, -1)[rows, groups_of(columns, size)]
         look_up_columns(_PAIRS, arrays["data"].reshape(count, -1)[rows], columns, out)
         scale_groups(out, scales.astype(np.float32), size, columns.start)
 

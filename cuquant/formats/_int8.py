@@ -16,9 +16,10 @@ from cuquant._runtime.array import Array
 from cuquant._runtime.dtypes import FLOAT32, INT8, DType
 from cuquant.formats._base import Floats, HostArrays, Shape, Stored
 from cuquant.formats._feeds import Feed, by_rows, scale_span
-from cuquant.formats._nvfp4_encoders import _in_own_dtype, _rounded
 from cuquant.formats._rotation import rotate, rotation_size
-from cuquant.formats._scaled_bytes import WHOLE_ROW, WHOLE_TENSOR, ScaledBytes, Tile, tile_length
+from cuquant.formats._rounding import in_own_dtype, rounded
+from cuquant.formats._scaled_bytes import WHOLE_ROW, WHOLE_TENSOR, ScaledBytes, Tile
+from cuquant.formats._sizes import group_length
 
 _LARGEST_CODE = np.float32(127)
 
@@ -31,8 +32,8 @@ class _SignedBytes(ScaledBytes):
     def feed(self, arrays: Mapping[str, Array], shape: Shape, x: DType) -> Feed | None:
         return by_rows("ByteFeed", 8, scale_span(shape[-1], self.tile.columns))
 
-    def _numbers(self, codes: NDArray[Any]) -> Floats:
-        return codes.astype(np.float32)
+    def _numbers(self, codes: NDArray[Any], out: Floats) -> None:
+        out[...] = codes
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Int8(_SignedBytes):
     def __post_init__(self) -> None:
         object.__setattr__(self, "per_tensor", checks.flag(self.per_tensor, "per_tensor"))
         if self.group_size is not None:
-            object.__setattr__(self, "group_size", tile_length(self.group_size, "group_size"))
+            object.__setattr__(self, "group_size", group_length(self.group_size))
             if self.per_tensor:
                 raise ValueError(f"group_size must be None if per_tensor is set, got {self.group_size}")
         if self.rotation is not None:
@@ -78,7 +79,7 @@ class Int8(_SignedBytes):
     def _to_encode(self, rows: NDArray[Any]) -> Floats:
         if self.rotation is None:
             return super()._to_encode(rows)
-        rotated: Floats = _in_own_dtype(rotate(rows, self.rotation), rows.dtype)
+        rotated: Floats = in_own_dtype(rotate(rows, self.rotation), rows.dtype)
         return rotated
 
     def _scales(self, largest: Floats, dtype: DType) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -90,12 +91,16 @@ class Int8(_SignedBytes):
         return scales, divisors
 
     def _codes(self, values: Floats, factors: Floats, dtype: DType) -> NDArray[Any]:
-        codes: Floats = np.clip(np.rint(_rounded(values / factors, dtype)), -128, 127)
+        codes: Floats = np.clip(np.rint(rounded(values / factors, dtype)), -128, 127)
         return codes
 
-    def decode(self, arrays: HostArrays, shape: Shape, start: int, stop: int) -> Floats:
-        values = super().decode(arrays, shape, start, stop)
-        return values if self.rotation is None else rotate(values, self.rotation)
+    def granule(self, shape: Shape) -> int:
+        return self.rotation or 1
+
+    def decode_into(self, arrays: HostArrays, shape: Shape, start: int, stop: int, out: Floats) -> None:
+        super().decode_into(arrays, shape, start, stop, out)
+        if self.rotation is not None:
+            out[...] = rotate(out, self.rotation)
 
     def decoder(self, arrays: Mapping[str, Array], shape: Shape) -> Struct:
         return self._struct("Int8<{}>", "formats/int8.cuh", arrays, shape)
@@ -129,10 +134,9 @@ class LLMInt8(_SignedBytes):
         codes: Floats = np.rint(values * lift * multipliers)
         return codes
 
-    def decode(self, arrays: HostArrays, shape: Shape, start: int, stop: int) -> Floats:
-        values = super().decode(arrays, shape, start, stop)
-        values *= 1 / _LARGEST_CODE
-        return values
+    def decode_into(self, arrays: HostArrays, shape: Shape, start: int, stop: int, out: Floats) -> None:
+        super().decode_into(arrays, shape, start, stop, out)
+        out *= 1 / _LARGEST_CODE
 
     def decoder(self, arrays: Mapping[str, Array], shape: Shape) -> Struct:
         return self._struct("LLMInt8<{}>", "formats/int8.cuh", arrays, shape)

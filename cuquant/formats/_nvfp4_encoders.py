@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from cuquant._runtime.dtypes import E4M3, DType
 from cuquant.formats._base import Floats, row_slabs
 from cuquant.formats._nibbles import pack_nibbles
+from cuquant.formats._rounding import in_own_dtype, rounded
 
 BLOCK = 16
 _LARGEST_CODE = np.float32(6)
@@ -24,18 +25,8 @@ class Encoder(NamedTuple):
     quotients: Callable[[Floats, Floats, Any], Any]  # from the values, the rounded scales and the global scale
 
 
-def _rounded(value: Any, dtype: DType) -> Any:
-    return np.asarray(value).astype(dtype).astype(np.float32)
-
-
-def _in_own_dtype(value: Any, dtype: DType) -> Any:
-    """Rounded to the weight's dtype, unless that would lose the tensor: float16 holds few global scales."""
-    rounded = _rounded(value, dtype)
-    return np.where(abs(rounded - value) <= abs(value) / 16, rounded, value)
-
-
 def _reciprocal_global_scale(largest: Any, dtype: DType) -> Any:
-    scale = _in_own_dtype(_in_own_dtype(1 / largest, dtype) * _LARGEST, dtype)
+    scale = in_own_dtype(in_own_dtype(1 / largest, dtype) * _LARGEST, dtype)
     return np.minimum(scale, np.finfo(np.float32).max) if largest else np.float32(1)
 
 
@@ -44,8 +35,8 @@ def _modelopt_scales(largest: Floats, global_scale: Any, dtype: DType) -> Any:
 
 
 def _compressed_tensors_scales(largest: Floats, global_scale: Any, dtype: DType) -> Any:
-    scales = global_scale * _in_own_dtype(largest / _LARGEST_CODE, dtype)
-    return np.where(_rounded(np.minimum(scales, _LARGEST_SCALE), E4M3) == 0, np.float32(0.125), scales)
+    scales = global_scale * in_own_dtype(largest / _LARGEST_CODE, dtype)
+    return np.where(rounded(np.minimum(scales, _LARGEST_SCALE), E4M3) == 0, np.float32(0.125), scales)
 
 
 ENCODERS = {
@@ -55,7 +46,7 @@ ENCODERS = {
         lambda x, s, g: x / (s * g),
     ),
     "comfyui": Encoder(
-        lambda largest, dtype: _in_own_dtype(largest / _LARGEST, dtype),
+        lambda largest, dtype: in_own_dtype(largest / _LARGEST, dtype),
         lambda largest, g, dtype: largest / _LARGEST_CODE / g,
         lambda x, s, g: np.where(s * g == 0, 0, x / (s * g)),
     ),

@@ -18,16 +18,10 @@ from cuquant._runtime.threads import for_each
 from cuquant.formats._base import Floats, HostArrays, Shape, Stored, as_matrix, row_slabs
 from cuquant.formats._bit_packing import Codes, pack_stream, stream_words, unpack_stream
 from cuquant.formats._feeds import Feed, by_rows
-from cuquant.formats._grouped import Grouped, integer_among
-
-
-def _matrix_rows(shape: Shape) -> int:
-    """The rows of one matrix of a stack. Each matrix's zero points start a new word."""
-    return shape[-2] if len(shape) > 1 else 1
-
-
-def _rounded(values: NDArray[Any], dtype: DType) -> Floats:
-    return values.astype(dtype, copy=False).astype(np.float32, copy=False)
+from cuquant.formats._grouped import Grouped, Scales, integer_among
+from cuquant.formats._rectangles import apply_to_groups
+from cuquant.formats._rounding import rounded
+from cuquant.formats._sizes import matrix_rows
 
 
 @dataclass(frozen=True)
@@ -62,7 +56,7 @@ class PackedInt(Grouped):
             raise ValueError("a PackedInt weight needs at least one axis, got shape ()")
         *leading, columns = shape
         groups = self.groups(columns)
-        zeros = Stored((INT32,), (*shape[:-2], stream_words(_matrix_rows(shape), self.bits), groups))
+        zeros = Stored((INT32,), (*shape[:-2], stream_words(matrix_rows(shape), self.bits), groups))
         return {
             "data": Stored((INT32,), (*leading, stream_words(columns, self.bits))),
             "scales": Stored(FLOATS, (*leading, groups)),
@@ -76,13 +70,13 @@ class PackedInt(Grouped):
         low = np.minimum(np.minimum.reduceat(values, starts, axis=1), 0)
         high = np.maximum(np.maximum.reduceat(values, starts, axis=1), 0)
         if self.symmetric:
-            scales = _rounded(np.maximum(-low, high) / (steps / 2), dtype)
+            scales = rounded(np.maximum(-low, high) / (steps / 2), dtype)
             zeros = np.zeros_like(scales)
         else:
-            scales = _rounded(_rounded(high - low, dtype) / steps, dtype)
+            scales = rounded(rounded(high - low, dtype) / steps, dtype)
             # The range can overflow where the scale does not.
-            scales = np.where(np.isinf(scales), _rounded(high / steps - low / steps, dtype), scales)
-            zeros = _rounded(-self._middle - _rounded(low / scales, dtype), dtype)
+            scales = np.where(np.isinf(scales), rounded(high / steps - low / steps, dtype), scales)
+            zeros = rounded(-self._middle - rounded(low / scales, dtype), dtype)
             zeros = np.rint(np.clip(np.nan_to_num(zeros), -self._middle, self._middle - 1))
         scales[scales == 0] = ml_dtypes.finfo(dtype).eps  # type: ignore[no-untyped-call,unused-ignore]
         return scales, zeros
@@ -94,11 +88,13 @@ class PackedInt(Grouped):
         scales, zeros = np.ones((rows, groups), x.dtype), np.zeros((rows, groups), np.uint8)
 
         def encode_rows(slab: slice) -> None:
-            values = matrix[slab].astype(np.float32)
+            values, size = matrix[slab].astype(np.float32), self.group_size or columns
             scale, zero = self._fit(values, x.dtype)
-            codes = _rounded(values / self.per_column(scale, columns), x.dtype)
+            apply_to_groups(np.divide, values, scale, size, 0)
+            codes = rounded(values, x.dtype)
             if not self.symmetric:
-                codes = _rounded(codes + self.per_column(zero, columns), x.dtype)
+                apply_to_groups(np.add, codes, zero, size, 0)
+                codes = rounded(codes, x.dtype)
             codes = np.rint(np.clip(codes, -self._middle, self._middle - 1)) + self._middle
             data[slab] = pack_stream(codes.astype(np.uint8), self.bits)
             scales[slab], zeros[slab] = scale, zero + self._middle
@@ -107,30 +103,34 @@ class PackedInt(Grouped):
         stored = self.stored(x.shape)
         arrays = {"data": data.reshape(stored["data"].shape), "scales": scales.reshape(stored["scales"].shape)}
         if not self.symmetric:
-            by_group = zeros.reshape(*x.shape[:-2], _matrix_rows(x.shape), groups).swapaxes(-1, -2)
+            by_group = zeros.reshape(*x.shape[:-2], matrix_rows(x.shape), groups).swapaxes(-1, -2)
             arrays["zeros"] = np.ascontiguousarray(pack_stream(by_group, self.bits).swapaxes(-1, -2))
         return arrays
 
-    def _zeros_of(self, words: NDArray[Any], shape: Shape, rows: slice) -> Codes:
-        matrix_words = stream_words(_matrix_rows(shape), self.bits)
-        matrix, row = np.divmod(np.arange(rows.start, rows.stop), _matrix_rows(shape))
+    def _zeros_of(self, words: NDArray[Any], shape: Shape, rows: slice, groups: slice) -> Codes:
+        """Each matrix of a stack starts a new word."""
+        matrix_words = stream_words(matrix_rows(shape), self.bits)
+        matrix, row = np.divmod(np.arange(rows.start, rows.stop), matrix_rows(shape))
         word, shift = np.divmod(32 * matrix_words * matrix + row * self.bits, 32)
         table = words.view(np.uint32).reshape(-1, self.groups(shape[-1]))
-        low, high = (table.take(word + step, axis=0, mode="clip").astype(np.int64) for step in (0, 1))
+        low, high = (table[np.minimum(word + step, len(table) - 1), groups].astype(np.int64) for step in (0, 1))
         zeros: Codes = ((low | high << 32) >> shift[:, None] & (1 << self.bits) - 1).astype(np.uint8)
         return zeros
 
-    def unpack_rows(self, arrays: HostArrays, shape: Shape, rows: slice) -> tuple[Codes, Codes, NDArray[Any]]:
-        count, columns = as_matrix(shape)
-        codes = unpack_stream(arrays["data"].reshape(count, -1)[rows], self.bits, columns)
-        zeros = np.array([[self._middle]], np.uint8) if self.symmetric else self._zeros_of(arrays["zeros"], shape, rows)
-        return codes, zeros, arrays["scales"].reshape(count, -1)[rows]
+    def codes(self, arrays: HostArrays, shape: Shape, rows: slice, columns: slice) -> Codes:
+        return unpack_stream(arrays["data"].reshape(as_matrix(shape)[0], -1)[rows], self.bits, columns)
+
+    def zeros_and_scales(self, arrays: HostArrays, shape: Shape, rows: slice, groups: slice) -> tuple[Codes, Scales]:
+        scales = arrays["scales"].reshape(as_matrix(shape)[0], -1)[rows, groups]
+        if self.symmetric:
+            return np.full(scales.shape, self._middle, np.uint8), scales
+        return self._zeros_of(arrays["zeros"], shape, rows, groups), scales
 
     def feed(self, arrays: Mapping[str, Array], shape: Shape, x: DType) -> Feed | None:
         return by_rows("NibbleFeed", 4, self._span(arrays, shape)) if self.bits == 4 else None
 
     def layout(self, arrays: Mapping[str, Array], shape: Shape) -> Struct:
-        scales, rows, columns = arrays["scales"], _matrix_rows(shape), shape[-1]
+        scales, rows, columns = arrays["scales"], matrix_rows(shape), shape[-1]
         pointers = reads(arrays["data"]), reads_optional(arrays.get("zeros"), INT32), reads(scales)
         sizes = stream_words(columns, self.bits), self.groups(columns), stream_words(rows, self.bits)
         name = f"PackedInt<{self.bits}, {boolean(self.symmetric)}, {CUDA_NAMES[scales.dtype]}>"

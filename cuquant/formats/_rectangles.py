@@ -6,6 +6,7 @@ from abc import abstractmethod
 
 import numpy as np
 
+from cuquant._runtime.checks import ceil_div
 from cuquant.formats._base import Floats, Format, HostArrays, Shape, as_matrix
 
 
@@ -40,16 +41,24 @@ class DecodedByRectangles(DecodedInPlace):
             done += part.size
 
 
+def groups_of(columns: slice, group_size: int) -> slice:
+    return slice(columns.start // group_size, ceil_div(columns.stop, group_size))
+
+
 def scale_groups(values: Floats, scales: Floats, group_size: int, first_column: int) -> None:
-    """Multiply a packed matrix in place. `scales` has a column for each group that the matrix touches."""
+    apply_to_groups(np.multiply, values, scales, group_size, first_column)
+
+
+def apply_to_groups(operation: np.ufunc, values: Floats, operands: Floats, group_size: int, first_column: int) -> None:
+    """Change a packed matrix in place. `operands` has a column for each group that the matrix touches."""
     rows, width = values.shape
     head = min(-first_column % group_size, width)
     whole = (width - head) // group_size
     tail = head + whole * group_size
     if head:
-        values[:, :head] *= scales[:, :1]
+        operation(values[:, :head], operands[:, :1], out=values[:, :head])
     if whole:
         groups = values[:, head:tail].reshape(rows, whole, group_size)
-        groups *= scales[:, bool(head) : bool(head) + whole, None]
+        operation(groups, operands[:, bool(head) : bool(head) + whole, None], out=groups)
     if tail < width:
-        values[:, tail:] *= scales[:, -1:]
+        operation(values[:, tail:], operands[:, -1:], out=values[:, tail:])

@@ -9,24 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cuquant._runtime import checks
 from cuquant._runtime.arguments import Struct, divisor, reads, reads_bytes
 from cuquant._runtime.array import Array
 from cuquant._runtime.checks import ceil_div
 from cuquant._runtime.dtypes import CUDA_NAMES, FLOATS, DType
 from cuquant._runtime.threads import for_each
-from cuquant.formats._base import Floats, Format, HostArrays, Shape, Stored, as_matrix, row_slabs
-
-
-def tile_length(value: Any, name: str) -> int:
-    length = checks.integer(value, name, minimum=1)
-    if length >= 2**31:
-        raise ValueError(f"{name} must be below 2**31, got {length}")
-    return length
-
-
-def _matrix_rows(shape: Shape) -> int:
-    return shape[-2] if len(shape) > 1 else 1
+from cuquant.formats._base import Floats, HostArrays, Shape, Stored, as_matrix, row_slabs
+from cuquant.formats._rectangles import DecodedByRectangles, groups_of, scale_groups
+from cuquant.formats._sizes import matrix_rows
 
 
 class Tile(NamedTuple):
@@ -40,7 +30,7 @@ class Tile(NamedTuple):
 
     def down(self, shape: Shape) -> int:
         """In one matrix."""
-        return 1 if self.rows is None else ceil_div(_matrix_rows(shape), self.rows)
+        return 1 if self.rows is None else ceil_div(matrix_rows(shape), self.rows)
 
     def scales_shape(self, shape: Shape) -> Shape:
         if self.rows is None:
@@ -51,7 +41,7 @@ class Tile(NamedTuple):
         """The row of the scales, as a matrix, for each of these rows of the weight."""
         if self.rows is None:
             return np.zeros(rows.stop - rows.start, np.intp)
-        matrix, row = np.divmod(np.arange(rows.start, rows.stop), _matrix_rows(shape))
+        matrix, row = np.divmod(np.arange(rows.start, rows.stop), matrix_rows(shape))
         index: NDArray[np.intp] = matrix * self.down(shape) + row // self.rows
         return index
 
@@ -66,7 +56,7 @@ class Tile(NamedTuple):
 WHOLE_TENSOR, WHOLE_ROW = Tile(None, None), Tile(1, None)
 
 
-class ScaledBytes(Format):
+class ScaledBytes(DecodedByRectangles):
     @property
     @abstractmethod
     def tile(self) -> Tile: ...
@@ -77,8 +67,8 @@ class ScaledBytes(Format):
         """What `data` may be. `encode` gives the first."""
 
     @abstractmethod
-    def _numbers(self, codes: NDArray[Any]) -> Floats:
-        """What the codes stand for, as a new array."""
+    def _numbers(self, codes: NDArray[Any], out: Floats) -> None:
+        """Store what the codes stand for."""
 
     @abstractmethod
     def _scales(self, largest: Floats, dtype: DType) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -125,12 +115,12 @@ class ScaledBytes(Format):
         scales_shape = () if self.tile.rows is None else self.stored(x.shape)["scales"].shape
         return {"data": data.reshape(x.shape), "scales": scales.reshape(scales_shape)}
 
-    def decode(self, arrays: HostArrays, shape: Shape, start: int, stop: int) -> Floats:
-        columns = shape[-1]
-        rows = slice(start // columns, stop // columns)
-        values = self._numbers(arrays["data"].reshape(-1, columns)[rows])
-        values *= self.tile.spread(arrays["scales"], shape, rows)
-        return values.reshape(-1)
+    def decode_rectangle(self, arrays: HostArrays, shape: Shape, rows: slice, columns: slice, out: Floats) -> None:
+        tile, size = self.tile, self.tile.columns or shape[-1]
+        tiles = tile.scale_rows(shape, rows), groups_of(columns, size)
+        scales = arrays["scales"].reshape(-1, tile.across(shape))[tiles]
+        self._numbers(arrays["data"].reshape(-1, shape[-1])[rows, columns], out)
+        scale_groups(out, scales.astype(np.float32), size, columns.start)
 
     def _struct(self, type: str, header: str, arrays: Mapping[str, Array], shape: Shape) -> Struct:
         """`type` names the decoder, with `{}` for the type of its scales."""
@@ -139,7 +129,7 @@ class ScaledBytes(Format):
         row_scales = np.int64(0 if tile.rows is None else tile.across(shape))
         rows = Struct("EachRow", ())
         if tile.rows not in (None, 1):
-            rows = Struct(f"RowsOf<{tile.rows}>", (divisor(max(_matrix_rows(shape), 1)), np.int64(tile.down(shape))))
+            rows = Struct(f"RowsOf<{tile.rows}>", (divisor(max(matrix_rows(shape), 1)), np.int64(tile.down(shape))))
         scales_type = f"TileScales<{rows.type}, {tile.columns or 0}, {CUDA_NAMES[scales.dtype]}>"
         tiles = Struct(scales_type, (reads(scales), row_scales, rows))
         return Struct(type.format(scales_type), (reads_bytes(arrays["data"]), np.int64(shape[-1]), tiles), header)

@@ -9,11 +9,13 @@ import cuquant
 from cuquant._ops import host_decode
 from cuquant._runtime import threads
 from cuquant.bench.inputs import random_weight
-from cuquant.formats import NF4, NVFP4, Codebook8, Int4
+from cuquant.formats import AWQ, FP8, GPTQ, NF4, NVFP4, Codebook8, Int4, Int8, LLMInt8, PackedInt
 from cuquant.formats._base import FORMATS, resolve
 from tests.support import reference
 from tests.support.compare import BF16, F16, F32, assert_same, rounded
 from tests.support.samples import VARIANTS, quantized, quantized_near
+
+TILED = [FP8(per=(128, 128)), Int8(rotation=256), PackedInt(3, symmetric=False)]
 
 
 @pytest.fixture
@@ -51,6 +53,20 @@ def test_any_stretch_decodes_alone(rng, format):
         assert_same(format.decode(w.arrays, w.shape, start, stop), expected[start:stop], "values")
 
 
+@pytest.mark.parametrize(
+    "format", [FP8(per=(3, 7)), Int8(5), LLMInt8(), GPTQ(3, 7), GPTQ(8, None), AWQ(9), PackedInt(5, 6, False)], ids=str
+)
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_any_stretch_of_tiles_and_bit_streams_decodes_alone(rng, format, shuffled):
+    w = quantized(rng, format, (40, 75))
+    if shuffled and "g_idx" in format.stored(w.shape):
+        g_idx = rng.integers(0, format.groups(75), 75, np.int32)
+        w = cuquant.QTensor(format, w.shape, **{**w.arrays, "g_idx": g_idx})
+    expected = reference.decode(w).reshape(-1)
+    for start, stop in np.sort(rng.integers(0, expected.size + 1, (50, 2))).tolist():
+        assert_same(format.decode(w.arrays, w.shape, start, stop), expected[start:stop], "values")
+
+
 def extra_bytes(format, shape):
     w = cuquant.QTensor(format, shape, **random_weight.__wrapped__(format, shape, F16))
     tracemalloc.start()
@@ -62,11 +78,11 @@ def extra_bytes(format, shape):
 
 
 @pytest.mark.usefixtures("_every_thread")
-@pytest.mark.parametrize("name", sorted(FORMATS))
-def test_extra_memory_is_under_64_mb(name):
-    """These values would take 64 MiB as float32: as one row, or as sixteen if the format decodes only whole rows."""
-    format, shape = FORMATS[name](), (1, 1 << 24)
-    assert 0 < extra_bytes(format, shape if format.granule(shape) < shape[1] else (16, 1 << 20)) < 64e6
+@pytest.mark.parametrize("format", [*(kind() for kind in FORMATS.values()), *TILED], ids=str)
+def test_extra_memory_is_under_64_mb(format):
+    """These values would take 64 MiB as float32. They are one row, or the eight that AWQ needs."""
+    rows = 8 if format == AWQ() else 1
+    assert 0 < extra_bytes(format, (rows, (1 << 24) // rows)) < 64e6
 
 
 @pytest.mark.usefixtures("_every_thread")

@@ -1,0 +1,21 @@
+"""Arithmetic in a weight's own dtype, as the home libraries' quantizers do it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from cuquant._runtime.dtypes import DType
+from cuquant.formats._base import Floats
+
+
+def rounded(values: Any, dtype: DType) -> Floats:
+    """Float32 values rounded to float32 are not copied."""
+    return np.asarray(values).astype(dtype, copy=False).astype(np.float32, copy=False)
+
+
+def in_own_dtype(values: Any, dtype: DType) -> Any:
+    """Rounded to the weight's dtype, unless that would lose the tensor: float16 holds few global scales."""
+    nearest = rounded(values, dtype)
+    return np.where(abs(nearest - values) <= abs(values) / 16, nearest, values)
