@@ -47,10 +47,15 @@ def field(blocks: Bytes, offset: int, bits: int, span: int, count: int) -> Bytes
         return packed
     if (bits, span) == (1, 1):
         return np.unpackbits(packed, bitorder="little").reshape(len(blocks), count)
-    codes = np.empty((*spans.shape, 8 // bits), spans.dtype)
+    # In place throughout: with more temporaries, malloc returns them to the system and every slab faults them in.
+    layers = np.empty((*spans.shape, 8 // bits), spans.dtype)
     for layer in range(8 // bits):
-        codes[..., layer] = (packed >> layer * bits & (1 << bits) - 1).view(spans.dtype)
-    return codes.view(np.uint8).reshape(len(blocks), count)
+        if layer:
+            packed >>= bits
+        layers[..., layer] = packed.view(spans.dtype)
+    codes = layers.view(np.uint8).reshape(len(blocks), count)
+    codes &= (1 << bits) - 1
+    return codes
 
 
 def joined(low: Bytes, high: Bytes, low_bits: int) -> Bytes:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from cuquant.formats._base import Floats
 from cuquant.formats._gguf_blocks import Bytes, GGUFBlocks, Unpacked, centred, field, half, joined
@@ -18,13 +17,12 @@ class _KQuant(GGUFBlocks):
 
 def _six_bit_scaling(blocks: Bytes) -> tuple[Floats, Floats]:
     """The scales and offsets of Q4_K and Q5_K. The last four of each keep their top bits in the first four's bytes."""
-    scales, minimums, rest = blocks[:, 4:16].view("<u4").T
-
-    def widened(first: NDArray[np.uint32], low_bits: NDArray[np.uint32]) -> Bytes:
-        words = first & 0x3F3F3F3F, low_bits & 0x0F0F0F0F | first >> 2 & 0x30303030
-        return np.stack(words, axis=1, dtype="<u4").view(np.uint8)
-
-    return half(blocks, 0) * widened(scales, rest), -half(blocks, 2) * widened(minimums, rest >> 4)
+    words = np.ascontiguousarray(blocks[:, 4:16].view("<u4").T)
+    first, low_bits = words[:2], words[2] >> np.array([[0], [4]], np.uint32)
+    both = np.empty((2, len(blocks), 2), "<u4")
+    both[..., 0], both[..., 1] = first & 0x3F3F3F3F, low_bits & 0x0F0F0F0F | first >> 2 & 0x30303030
+    scales, minimums = both.view(np.uint8)
+    return half(blocks, 0) * scales, -half(blocks, 2) * minimums
 
 
 @dataclass(frozen=True)
