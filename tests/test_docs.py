@@ -29,6 +29,12 @@ def test_the_api_example_rotates_q_and_k_in_place():
     assert (qkv[:, 40:] == 1).all()
 
 
+def test_the_checkpoint_example_reads_back_what_it_saved():
+    names = run_examples("docs/checkpoints.md")
+    assert names["names"] == ["fc.weight", "fc.bias"]
+    np.testing.assert_array_equal(names["values"], np.ones((4, 64), np.float32), strict=True)
+
+
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
 def test_links(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text(encoding="utf-8"))
