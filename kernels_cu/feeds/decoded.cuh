@@ -11,6 +11,7 @@ template <class Tile, class X, class Decoder, int> struct DecodedFeed : Feed<Til
     static constexpr int SPAN = is_same<X, f16> && !IS_READY ? STEP : 0;  // float16 needs help with the range
     // If registers allow, each load is issued a step before its use.
     static constexpr bool LOOKS_AHEAD = sizeof(Loaded) * Tile::OCTETS <= 64;
+    static constexpr bool REREADS_TOKENS = Tile::TOKEN_TILES == 4 && !IS_READY;
 
     i64 rows[Tile::OCTETS];
     Loaded loaded[Tile::OCTETS][4];
@@ -39,7 +40,7 @@ template <class Tile, class X, class Decoder, int> struct DecodedFeed : Feed<Til
     DEVICE void open(u32, u32 step_column) { column = step_column; }
 
     DEVICE void decode(int octet, RowStep<SPAN>& row) {
-        if constexpr (!LOOKS_AHEAD) load(octet, column);
+        if constexpr (!LOOKS_AHEAD) load(octet, kept(column));  // so that rows share no registers
         if constexpr (IS_READY) {
 #pragma unroll
             for (int i = 0; i < STEP_PAIRS; ++i) row.pairs[0][i] = loaded[octet][i / 4].bytes.word[i % 4];

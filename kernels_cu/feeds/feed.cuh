@@ -23,12 +23,13 @@ template <template <class, class, class, int> class FeedOf, int SPAN, class Deco
     template <class Tile, class X> using Feed = FeedOf<Tile, X, Decoder, SPAN>;
 };
 
-// weight = the sum over terms of pair * scale.
+// weight = the sum over terms of pair * scale, plus the span's offset if the feed has them.
 template <int SPAN, int TERMS = 1> struct RowStep {
     static constexpr int SPANS = SPAN ? STEP / SPAN : 1;
 
     u32 pairs[TERMS][STEP_PAIRS];
     f32 scales[TERMS][SPANS];
+    f32 offsets[SPANS];
 };
 
 template <class Tile, class Decoder> struct Feed {
@@ -36,6 +37,8 @@ template <class Tile, class Decoder> struct Feed {
     static constexpr int TERMS = 1;
     static constexpr int EXPONENT = 0;     // the pairs are 2^EXPONENT times too large
     static constexpr bool FOLDED = false;  // see Halves
+    static constexpr bool HAS_OFFSETS = false;
+    static constexpr bool REREADS_TOKENS = false;  // after decoding each tile of rows, to spare registers
 
     using Tables = Nothing;
     struct Context {

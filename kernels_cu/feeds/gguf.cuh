@@ -89,24 +89,22 @@ template <class Tile, class X, class Decoder, int> struct Q4_0Feed : BlockFeed<T
     }
 };
 
-// The minimum is a second term. Its pairs are ones, so all rows share its sums. These blocks are whole words.
+// These blocks are whole words.
 template <class Tile, class X, class Decoder, int> struct Q4_1Feed : BlockFeed<Tile, Decoder, 4> {
     using Base = BlockFeed<Tile, Decoder, 4>;
     using Base::Base;
     using Order = ZippedFours;
-    static constexpr int SPAN = 32, TERMS = 2, EXPONENT = Pairs<X>::UNIT;
+    static constexpr int SPAN = 32, EXPONENT = Pairs<X>::UNIT;
+    static constexpr bool HAS_OFFSETS = true;
 
-    DEVICE void decode(int octet, RowStep<SPAN, TERMS>& row) const {
+    DEVICE void decode(int octet, RowStep<SPAN>& row) const {
 #pragma unroll
         for (int chunk = 0; chunk < 4; ++chunk) {
             const Vector<f16, 2> both = {Base::template read<u32>(this->small_block(chunk), octet)};
-            row.scales[0][chunk] = both[0], row.scales[1][chunk] = both[1];
+            row.scales[0][chunk] = both[0], row.offsets[chunk] = both[1];
             const u32 word = Base::template read<u32>(this->codes + chunk * Base::BYTES + 4, octet);
 #pragma unroll
-            for (int i = 0; i < 4; ++i) {
-                row.pairs[0][4 * chunk + i % 2 * 2 + i / 2] = Pairs<X>::from_nibbles(word, i);
-                row.pairs[1][4 * chunk + i] = Pairs<X>::power(EXPONENT);
-            }
+            for (int i = 0; i < 4; ++i) row.pairs[0][4 * chunk + i % 2 * 2 + i / 2] = Pairs<X>::from_nibbles(word, i);
         }
     }
 };
@@ -120,26 +118,26 @@ template <class Tile, class X, class Decoder, int> struct Q4_KFeed : BlockFeed<T
     using Base = BlockFeed<Tile, Decoder>;
     using Base::Base;
     using P = Pairs<X>;
-    static constexpr int SPAN = 32, TERMS = 2, EXPONENT = P::UNIT;
+    static constexpr int SPAN = 32, EXPONENT = P::UNIT;
+    static constexpr bool HAS_OFFSETS = true;
 
     // The second half's 6-bit scales come in two pieces. With these, one formula serves both halves.
     u32 low_mask = kept(Base::half() ? 0x0f0f0f0f : 0), high_mask = kept(Base::half() ? 0x30303030 : 0x3f3f3f3f);
     u32 high_shift = kept(2 * Base::half());
 
-    DEVICE void decode(int octet, RowStep<SPAN, TERMS>& row) const {
+    DEVICE void decode(int octet, RowStep<SPAN>& row) const {
         const uint4 head = Base::template read<uint4>(this->block, octet);
-        const Vector<f16, 2> d = {head.x};
+        const Vector<f16, 2> d = {head.x ^ 0x80000000};  // the minima are subtracted
         const u32 scales = head.w & low_mask | head.y >> high_shift & high_mask;
         const u32 minima = head.w >> 4 & low_mask | head.z >> high_shift & high_mask;
 #pragma unroll
         for (int part = 0; part < 4; ++part) {
             row.scales[0][part] = byte_times(scales, part, d[0]);
-            row.scales[1][part] = byte_times(minima, part, d[1]);
+            row.offsets[part] = byte_times(minima, part, d[1]);
             const u32 word = Base::read_four(this->codes + 16 + 64 * Base::half() + 16 * part, octet);
 #pragma unroll
             for (int i = 0; i < 4; ++i) {
                 row.pairs[0][part / 2 * 8 + i % 2 * 4 + part % 2 * 2 + i / 2] = P::from_nibbles(word, i);
-                row.pairs[1][4 * part + i] = P::SIGNS | P::power(EXPONENT);
             }
         }
     }
@@ -225,8 +223,8 @@ template <class Tile, class X, class Decoder, int> struct BlockTableFeed : Block
     DEVICE f32 scale(int octet, int chunk) const {
         if constexpr (Base::VALUES == 256) {
             const uint2 head = Base::template read<uint2>(this->block, octet);
-            const u32 group = 4 * Base::half() + chunk;
-            const u32 code = head.y >> 4 * group & 15 | head.x >> 12 + 2 * group & 48;
+            const u32 low = head.y >> 16 * Base::half(), high = head.x >> 8 * Base::half();
+            const u32 code = low >> 4 * chunk & 15 | high >> 12 + 2 * chunk & 48;
             return exact_mul(byte_to_float(code, 0, 32), to_float(f16{u16(head.x)}));
         } else if constexpr (Base::BYTES == 17) {
             return Decoder::scale_of(Base::template read<u8>(this->small_block(chunk), octet));
@@ -236,11 +234,12 @@ template <class Tile, class X, class Decoder, int> struct BlockTableFeed : Block
     }
 
     DEVICE void decode(int octet, RowStep<SPAN>& row) const {
+        const u32 codes = Base::VALUES == 256 ? kept(this->codes + 64 * Base::half()) : this->codes;
 #pragma unroll
         for (int i = 0; i < STEP_PAIRS; ++i) {
             if (i % 4 == 0) row.scales[0][i / 4] = scale(octet, i / 4);
-            const u32 first = Base::VALUES == 256 ? 8 + 64 * Base::half() + i / 4 * 16 : (i / 4 + 1) * Base::BYTES - 16;
-            row.pairs[0][i] = lookup.of(Base::template read<u8>(this->codes + first + i % 4 / 2 * 8 + i % 2, octet), 0);
+            const u32 first = Base::VALUES == 256 ? 8 + i / 4 * 16 : (i / 4 + 1) * Base::BYTES - 16;
+            row.pairs[0][i] = lookup.of(Base::template read<u8>(codes + first + i % 4 / 2 * 8 + i % 2, octet), 0);
         }
     }
 };

@@ -18,6 +18,7 @@ template <class Tile, class Feed, class X> struct WarpProduct {
     using Row = RowStep<Feed::SPAN, Feed::TERMS>;
     using Sums = f32[Tile::TOKEN_TILES][4];
     static constexpr int TOKEN_PITCH = Tile::COLUMNS * sizeof(X) + Order::PADDING;
+    static constexpr int SPANS_A_TILE = Tile::TOKEN_TILES == 4 ? 2 : 1;  // see `add_up_spans`
 
     u32 token_read[Tile::TOKEN_TILES];
     Bytes<16> x[Tile::TOKEN_TILES][4];
@@ -44,16 +45,41 @@ template <class Tile, class Feed, class X> struct WarpProduct {
         }
     }
 
-    DEVICE void add_step(Feed& feed, u32 tokens_stage) {
+    DEVICE void read_tokens(u32 tokens_stage) {
 #pragma unroll
         for (int i = 0; i < 4 * Tile::TOKEN_TILES; ++i) {
             x[i / 4][i % 4] = Order::read(tokens_stage + token_read[i / 4] + i % 4 * 32 * sizeof(X));
         }
+    }
+
+    // The sum of each span's activations. If registers are short, two spans share a tile: the even one takes its
+    // upper rows, and the odd one its lower.
+    DEVICE void add_up_spans(Sums* totals) const {
+        u32 ones[STEP_PAIRS], zeros[STEP_PAIRS] = {};
+#pragma unroll
+        for (u32& pair : ones) pair = Pairs<X>::power(Feed::EXPONENT);
+#pragma unroll
+        for (int span = 0; span < Row::SPANS; ++span) {
+            const int place = span % SPANS_A_TILE;
+            multiply(totals[span / SPANS_A_TILE], place == 0 ? ones : zeros, place == SPANS_A_TILE - 1 ? ones : zeros,
+                     span * Feed::SPAN / 8, Feed::SPAN / 8);
+        }
+    }
+
+    DEVICE void add_step(Feed& feed, u32 tokens_stage) {
+        static_assert(!(Feed::HAS_OFFSETS && Feed::REREADS_TOKENS));
+        if constexpr (!Feed::REREADS_TOKENS) read_tokens(tokens_stage);
+        Sums totals[ceil_div(Row::SPANS, SPANS_A_TILE)] = {};
+        if constexpr (Feed::HAS_OFFSETS) add_up_spans(totals);
 #pragma unroll
         for (int r = 0; r < Tile::ROW_TILES; ++r) {
             Row rows[2];
             feed.decode(2 * r, rows[0]);
             feed.decode(2 * r + 1, rows[1]);
+            if constexpr (Feed::REREADS_TOKENS) {
+                __syncwarp();  // the compiler moves no load across this
+                read_tokens(tokens_stage);
+            }
             if constexpr (Feed::SPAN == 0) {
                 multiply(sums[r], rows[0].pairs[0], rows[1].pairs[0], 0, STEP_PAIRS);
             } else {
@@ -66,7 +92,12 @@ template <class Tile, class Feed, class X> struct WarpProduct {
 #pragma unroll
                     for (int i = 0; i < 4 * Tile::TOKEN_TILES; ++i) {
                         f32& sum = sums[r][i / 4][i % 4];
-                        sum = exact_fma(span_sums[i / 4][i % 4], rows[i % 4 / 2].scales[term][span], sum);
+                        const Row& row = rows[i % 4 / 2];
+                        sum = exact_fma(span_sums[i / 4][i % 4], row.scales[term][span], sum);
+                        if constexpr (Feed::HAS_OFFSETS) {
+                            const f32 total = totals[span / SPANS_A_TILE][i / 4][span % SPANS_A_TILE * 2 + i % 2];
+                            sum = exact_fma(total, row.offsets[span], sum);
+                        }
                     }
                 }
             }
