@@ -98,6 +98,11 @@ def test_a_feed_on_ragged_shapes(device, rng, monkeypatch, index, format, row_wa
 
 
 @on_hopper
+def test_offsets_when_two_spans_share_a_tile(device, rng):
+    check(device, normal(rng, (29, 352), BF16), quantized(rng, formats.Q4_1(), (8, 352), BF16), "Q4_1Feed")
+
+
+@on_hopper
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 @pytest.mark.parametrize("format", [formats.FP8(), formats.NVFP4(), formats.Int8(), formats.Q6_K()], ids=str)
 def test_every_byte_as_a_code_and_as_a_scale(device, rng, format, dtype):
@@ -152,6 +157,22 @@ def test_every_feed_has_a_tiling_that_fits_for_any_size(arch):
             tiling = choose_tiling(info, feed, tokens, rows, depth)
             assert tiling.tokens >= tokens
             assert tiling.shared_bytes(feed, tokens) + feed.table_bytes + 3072 <= info.max_shared_bytes
+
+
+@pytest.mark.parametrize(("arch", "tokens"), [("sm_89", 1), ("sm_80", 32)])
+def test_a_block_with_an_sm_to_itself_takes_more_stages(arch, tokens):
+    info = DEVICES[arch]
+    tiling = choose_tiling(info, INT4_FEED, tokens, 4096, 14336)
+    assert tiling.blocks(4096) <= info.sm_count
+    assert (tiling.stages - 1) * tiling.rows * tiling.columns // 2 >= 24 << 10  # bytes in flight
+
+
+def test_a_layer_that_fills_the_card_is_not_cut_into_short_blocks():
+    assert choose_tiling(DEVICES["sm_90"], INT4_FEED, 16, 28672, 4096).split == 1
+
+
+def test_few_rows_and_32_tokens_fill_a_card_without_clusters():
+    assert choose_tiling(DEVICES["sm_89"], INT4_FEED, 32, 4096, 4096).blocks(4096) >= DEVICES["sm_89"].sm_count
 
 
 @pytest.mark.devices("gpu")

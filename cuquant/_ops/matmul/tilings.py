@@ -54,6 +54,10 @@ class Tiling(NamedTuple):
     def all_shared_bytes(self, feed: Feed) -> int:
         return self.shared_bytes(feed, self.tokens) + feed.table_bytes + _STATIC_BYTES
 
+    def resident_blocks(self, info: DeviceInfo, feed: Feed) -> int:
+        """How many an SM is sure to hold at once. Its registers suffice for 256 threads."""
+        return min(256 // self.threads, info.max_shared_bytes // self.all_shared_bytes(feed))
+
 
 class _Shape(NamedTuple):
     warps: tuple[int, int, int, int]  # a tiling's first four fields
@@ -68,46 +72,61 @@ _SHAPES = (
     _Shape((1, 2, 4, 2), 27.0),
     _Shape((1, 4, 4, 2), 21.0),
     _Shape((2, 4, 2, 2), 20.0),
-    _Shape((1, 4, 2, 2), 28.0),
+    _Shape((1, 2, 4, 4), 50.0),
     _Shape((2, 2, 2, 4), 38.0),
     _Shape((4, 2, 2, 4), 34.0),
 )
-_DECODED_SHAPES = tuple(_Shape((1, 2, 8 if tiles == 1 else 4, tiles), 1.0) for tiles in (1, 2, 4))
-_SPLIT_COSTS = {1: 0.0, 2: 0.4, 4: 0.9}  # microseconds, for the sums that cross a cluster
+_DECODED_SHAPES = tuple(_Shape((1, 2, 8 if tiles == 1 else 4, tiles), 17.0) for tiles in (1, 2, 4))
+_BLOCK_COSTS = {1: 0.5, 2: 0.9, 4: 1.4}  # microseconds to start a block and add up its sums, by the cluster's size
+_LATENCY = 0.7  # microseconds, of a copy from DRAM under load
+_BUSY_THREADS = 160  # an SM with fewer has nothing to fill its warps' waits
 
 
-def _with_stages(info: DeviceInfo, feed: Feed, shape: _Shape, split: int) -> Tiling | None:
-    """As many as leave room for a second block, whose arithmetic fills this one's waits; or else as many as fit."""
-    for stages, blocks in ((4, 2), (3, 2), (2, 2), (4, 1), (3, 1), (2, 1)):
+def _with_stages(info: DeviceInfo, feed: Feed, shape: _Shape, split: int) -> list[Tiling]:
+    """With as many as leave room for a second block, and with as many as fit."""
+    # A cluster lies within one group of SMs, so fours of blocks that each fill an SM would leave some SMs unusable.
+    least_blocks = 2 if split == 4 and feed != DECODED else 1
+    deepest = {}
+    for stages in (2, 3, 4):
         tiling = Tiling(*shape.warps, stages, split)
-        if blocks * tiling.all_shared_bytes(feed) <= info.max_shared_bytes:
-            return tiling
-    return None
+        if (blocks := tiling.resident_blocks(info, feed)) >= least_blocks:
+            deepest[blocks] = tiling
+    # Decoded weights do not pass through the stages, so more would only take their room in L1.
+    return list(deepest.values())[: 1 if feed == DECODED else None]
 
 
 @functools.cache
 def tilings_for(info: DeviceInfo, feed: Feed) -> dict[Tiling, float]:
     """Every tiling that `choose_tiling` can return for this card and feed, with its cost for a million weights."""
-    splits = _SPLIT_COSTS if has_hopper_launches(info) else (1,)
-    found = {}
-    for shape, split in itertools.product(_DECODED_SHAPES if feed == DECODED else _SHAPES, splits):
-        tiling = _with_stages(info, feed, shape, split)
-        if tiling is not None and tiling.rows >= 2 * feed.line_rows:
-            found[tiling] = shape.per_million * (17 if feed == DECODED else 1)
-    return found
+    splits = _BLOCK_COSTS if has_hopper_launches(info) else (1,)
+    return {
+        tiling: shape.per_million
+        for shape, split in itertools.product(_DECODED_SHAPES if feed == DECODED else _SHAPES, splits)
+        for tiling in _with_stages(info, feed, shape, split)
+        if tiling.rows >= 2 * feed.line_rows
+    }
 
 
 @functools.lru_cache(maxsize=4096)
 def choose_tiling(info: DeviceInfo, feed: Feed, tokens: int, rows: int, depth: int) -> Tiling:
-    """The one with which the busiest SM should finish first, of those that give every SM work if any do."""
+    """The one with which the busiest SM should finish first.
+
+    Up to 16 tokens, where memory sets the pace, those that give every SM work come before all others.
+    """
     costs = tilings_for(info, feed)
 
     def estimate(tiling: Tiling) -> tuple[bool, float]:
-        blocks = tiling.blocks(rows) * ceil_div(tokens, tiling.tokens)
-        stages = ceil_div(depth, tiling.columns)
-        busiest = ceil_div(blocks, info.sm_count) * tiling.rows * tiling.columns * ceil_div(stages, tiling.split)
-        leaves_some_idle = blocks < info.sm_count or stages < tiling.split
-        return leaves_some_idle, _SPLIT_COSTS[tiling.split] + costs[tiling] * busiest / 1e6
+        blocks, stages = tiling.blocks(rows) * ceil_div(tokens, tiling.tokens), ceil_div(depth, tiling.columns)
+        busiest, turns = ceil_div(blocks, info.sm_count), ceil_div(stages, tiling.split)
+        together = min(busiest, tiling.resident_blocks(info, feed))
+        waves = busiest / together
+        arithmetic = costs[tiling] * busiest * turns * tiling.rows * tiling.columns / 1e6
+        arithmetic *= max(1, _BUSY_THREADS / (together * tiling.threads))
+        waiting = waves * turns * _LATENCY / (tiling.stages - 1)
+        leaves_some_idle = tokens <= 16 and blocks < info.sm_count
+        # Arithmetic and waiting overlap, though never wholly.
+        time = waves * _BLOCK_COSTS[tiling.split] + math.hypot(arithmetic, waiting)
+        return leaves_some_idle or stages < tiling.split, time
 
     token_tiles = min(1 if tokens <= 8 else 2 if tokens <= 16 else 4, max(tiling.token_tiles for tiling in costs))
     return min((tiling for tiling in costs if tiling.token_tiles == token_tiles), key=estimate)

@@ -1,0 +1,21 @@
+"""The streaming matmul's variants that come nearest to running out of registers."""
+
+import pytest
+
+from cuquant import formats
+from cuquant._ops.matmul import streaming
+from cuquant._ops.variants import distinct_kernels, placeholder_product
+from cuquant._runtime.kernels import OPTIONS
+from cuquant.bench import toolchain
+from cuquant.bench.compile_gate import CARDS
+from tests.support.compare import F16, F32
+
+
+@pytest.mark.parametrize(
+    ("format", "arch"), [(formats.Q4_K(), 89), (formats.Q3_K(), 90), (formats.GPTQ(3), 80)], ids=str
+)
+def test_nothing_spills(format, arch):
+    product = placeholder_product(format, 32, (6144, 4096), (F16, F32, F16, F16), optional=True)
+    (kernel,) = distinct_kernels([streaming.plan(CARDS[arch], product)])
+    binary = toolchain.compile_binary(kernel.source, OPTIONS, arch)
+    assert (binary.spill_bytes, binary.stack_bytes) == (0, 0)
