@@ -1,0 +1,94 @@
+"""A model from `cuquant convert` runs in llama.cpp."""
+
+import string
+
+import gguf
+import numpy as np
+import pytest
+
+import cuquant
+from cuquant._cli import main
+from tests.peers import llama_cpp
+from tests.support.compare import assert_same
+
+WIDTH, HIDDEN = 256, 288  # the K-quants do not fit rows of 288
+TOKENS = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+FORMATS = ["q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "q4_0", "q4_1", "q5_0", "q5_1", "q8_0"]
+FORMATS += ["gguf_mxfp4", "gguf_nvfp4", "f16", "bf16"]
+
+
+def reciting_weights(rng, text):
+    """One hidden unit for each letter of `text` detects it and adds the next one's embedding.
+
+    Without its feed-forward weights, the model would repeat one letter.
+    """
+    embeddings = rng.standard_normal((len(TOKENS), WIDTH))
+    letters = embeddings[[TOKENS.index(f"<0x{byte:02X}>") for byte in text.encode()]]
+    detect, emit = (0.001 * rng.standard_normal((HIDDEN, WIDTH)) for _ in range(2))
+    units = rng.permutation(HIDDEN)[: len(text) - 1]
+    detect[units], emit[units] = 4 * letters[:-1] / WIDTH, letters[1:]
+    tensors = {"token_embd": embeddings, "output": embeddings, "output_norm": np.ones(WIDTH)}
+    tensors |= {"blk.0.ffn_gate": detect, "blk.0.ffn_up": detect, "blk.0.ffn_down": emit.T}
+    tensors |= {f"blk.0.{part}_norm": np.ones(WIDTH) for part in ("attn", "ffn")}
+    for part in ("q", "k", "v", "output"):
+        tensors[f"blk.0.attn_{part}"] = 0.01 * rng.standard_normal((WIDTH, WIDTH))
+    return {f"{name}.weight": np.ascontiguousarray(values, np.float32) for name, values in tensors.items()}
+
+
+def write_model(path, tensors):
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_context_length(64)
+    writer.add_embedding_length(WIDTH)
+    writer.add_feed_forward_length(HIDDEN)
+    writer.add_block_count(1)
+    writer.add_head_count(4)
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(TOKENS)
+    writer.add_token_scores([0.0] * len(TOKENS))
+    kind = gguf.TokenType
+    writer.add_token_types([kind.UNKNOWN, kind.CONTROL, kind.CONTROL, *[kind.BYTE] * 256])
+    writer.add_add_space_prefix(False)
+    for name, values in tensors.items():
+        writer.add_tensor(name, values)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+@pytest.fixture
+def text(rng):
+    return "".join(rng.permutation(list(string.ascii_lowercase)))
+
+
+@pytest.fixture
+def source(rng, tmp_path, text):
+    write_model(tmp_path / "f32.gguf", reciting_weights(rng, text))
+    return tmp_path / "f32.gguf"
+
+
+def recited(path, text):
+    greedily = ("--temp", 0, "-no-cnv", "--no-warmup", "-t", 1)
+    return llama_cpp.run("llama-completion", "-m", path, "-p", text[0], "-n", len(text) - 1, *greedily).strip()
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_converted_model_recites_its_text(tmp_path, source, text, format):
+    assert main(["convert", str(source), str(tmp_path / "ours.gguf"), "--format", format]) == 0
+    assert recited(tmp_path / "ours.gguf", text) == text
+
+
+def test_its_split_mixed_model_decodes_as_it_does_and_still_runs(tmp_path, source, text):
+    llama_cpp.run("llama-quantize", source, tmp_path / "mixed.gguf", "Q4_K_M")
+    llama_cpp.run("llama-quantize", "--allow-requantize", tmp_path / "mixed.gguf", tmp_path / "theirs.gguf", "F32")
+    llama_cpp.run("llama-gguf-split", "--split-max-tensors", 5, tmp_path / "mixed.gguf", tmp_path / "part")
+    assert (
+        main(["convert", str(tmp_path / "part-00001-of-00003.gguf"), str(tmp_path / "ours.gguf"), "--format=f32"]) == 0
+    )
+    ours = cuquant.load(tmp_path / "ours.gguf")
+    theirs = gguf.GGUFReader(tmp_path / "theirs.gguf").tensors
+    assert len(ours) == len(theirs)
+    for tensor in theirs:
+        assert_same(ours[tensor.name], np.asarray(tensor.data))
+    assert recited(tmp_path / "ours.gguf", text) == text
