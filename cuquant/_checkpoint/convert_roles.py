@@ -24,6 +24,7 @@ _KEPT_IN_FLOAT32 = r"DenseReluDense\.wo"
 _DENSE_IN_SAFETENSORS = re.compile(rf"({_EMBEDDING}|{_HEAD}|{_ROUTER}|{_KEPT_IN_FLOAT32})\.weight$", re.I)
 
 _TIED_HEADS = {"whisper": "proj_out", "bert": "cls.predictions.decoder", "distilbert": "vocab_projector"}
+_TIED_HEADS |= dict.fromkeys(("roberta", "xlm-roberta"), "lm_head.decoder")
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
 _CONV1D = re.compile(r"\.(c_attn|q_attn|c_proj|c_fc)\.weight$")
 _EXPERT = re.compile(r"\.experts\.[0-9]+\.")
