@@ -14,6 +14,9 @@ from cuquant._runtime.dtypes import FLOATS, DType
 
 # GPTQ's, AutoAWQ's old one, and ModelOpt's. They may stand in for config.json's quantization_config.
 SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
+# Other spellings of quant_method: the name in transformers' enum, and those that pick a runtime's kernel.
+_SAME_METHOD = dict.fromkeys(("bits-and-bytes", "bitsandbytes-4bit", "bitsandbytes-8bit"), "bitsandbytes")
+_SAME_METHOD |= {"gptq-marlin": "gptq", "awq-marlin": "awq", "modelopt-fp4": "modelopt"}
 _DTYPES = {dtype.name: dtype for dtype in FLOATS}
 
 
@@ -52,7 +55,9 @@ def section(parent: Mapping[str, Any], key: str) -> dict[str, Any]:
 
 def method_of(quantization: Mapping[str, Any]) -> str:
     if method := word(quantization.get("quant_method")):
-        return method
+        return _SAME_METHOD.get(method, method)
+    if any(truth(quantization.get(f"load_in_{bits}bit")) for bits in (4, 8)):  # from before there was a quant_method
+        return "bitsandbytes"
     producer = quantization.get("producer")
     return "modelopt" if isinstance(producer, dict) and word(producer.get("name")) == "modelopt" else ""
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import errno
 import math
 import mmap
 import os
 import re
 import stat
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -91,16 +93,36 @@ def read_json(path: Path) -> dict[str, Any]:
         raise bad_file(path, str(error)) from None
 
 
+def _allow_more_files() -> bool:
+    """A mapping keeps its file open, and a Cactus model has more files than the usual soft limit."""
+    if sys.platform == "win32":
+        return False
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    raised = 2 * soft if hard == resource.RLIM_INFINITY else min(2 * soft, hard)
+    try:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (raised, hard))
+    except (ValueError, OSError):
+        return False
+    return raised > soft
+
+
+def _mapping(path: Path) -> mmap.mmap:
+    try:
+        with path.open("rb") as file:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except OSError as error:
+        if error.errno != errno.EMFILE or not _allow_more_files():
+            raise unreadable(path, error) from None
+    return _mapping(path)
+
+
 class MappedFile:
     """A read-only mapping that lasts as long as any array over it."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
-        try:
-            with path.open("rb") as file:
-                self.memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        except OSError as error:
-            raise unreadable(path, error) from None
+        self.path, self.memory = path, _mapping(path)
         self.size = len(self.memory)
         self._bytes = np.frombuffer(self.memory, np.uint8)
 

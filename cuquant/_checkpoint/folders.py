@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import numbers
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
 from cuquant._checkpoint import cactus_file, gguf_file, safetensors_file
-from cuquant._checkpoint.errors import bad_file, quoted, unreadable
+from cuquant._checkpoint.errors import CheckpointError, bad_file, quoted, unreadable
 from cuquant._checkpoint.files import (
     Container,
     Contents,
@@ -25,6 +27,7 @@ _USUAL_NAMES = [
 ]
 _INDEX = re.compile(r"\.safetensors\.index(\.\w+)?\.json$")
 _PART = re.compile(r"(?P<stem>.*-)(?P<number>[0-9]{5,6})-of-(?P<count>[0-9]{5,6})(?P<suffix>.*)", re.I | re.S)
+_WITHIN_MODULE = re.compile(r"(?<![^.])(weight\..*|[^.]*)\Z", re.S)  # bitsandbytes' names go on after "weight"
 _WEIGHT_SUFFIXES = (".safetensors", ".sft", ".gguf", ".weights")
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 
@@ -34,6 +37,7 @@ class Model(NamedTuple):
     contents: Contents
     folder: Path  # where its configuration would be
     index_file: Path | None = None
+    borrowed: Contents | None = None  # for a lone shard, what the others hold of its modules
 
 
 def listing(folder: Path) -> dict[str, Path]:
@@ -98,21 +102,28 @@ def _read_index(path: Path) -> Model:
     shard_of = read_json(path).get("weight_map")
     if not isinstance(shard_of, dict) or not shard_of:
         raise bad_file(path, "is JSON with no weight_map, so no index of shards: give the model's folder or weights")
-    contents = Contents()
+    shards: dict[Path, Contents] = {}
+    homes: dict[str, Path] = {}
     for tensor, name in shard_of.items():
         # Windows' rules are the stricter: they know drives and both slashes.
         spelled = PureWindowsPath(name) if isinstance(name, str) and name.isprintable() else None
         if spelled is None or not spelled.parts or spelled.anchor or ".." in spelled.parts:
             raise bad_file(path, f"its shard must be a file inside the index's folder, got {quoted(name)}", tensor)
         shard = path.parent.joinpath(*spelled.parts)
-        if shard not in contents.metadata:
+        if shard not in shards:
             if not os.path.lexists(shard):
                 raise bad_file(path, f"its shard {quoted(name)} is missing", tensor)
             if len(spelled.parts) > 1 and not shard.parent.resolve().is_relative_to(path.parent.resolve()):
                 raise bad_file(path, f"its shard {quoted(name)} is reached by a link out of the folder", tensor)
-            contents.extend(safetensors_file.read(_require(shard, "safetensors")))
-        if tensor not in contents.entries:
+            shards[shard] = safetensors_file.read(_require(shard, "safetensors"))
+        if tensor not in shards[shard].entries:
             raise bad_file(shard, f"is missing, though {path.name} puts it in this shard", tensor)
+        homes[tensor] = shard
+    contents = Contents()
+    for shard, held in shards.items():
+        # Of a tensor that is in two shards, the index says which counts.
+        entries = {name: entry for name, entry in held.entries.items() if homes.get(name, shard) == shard}
+        contents.extend(Contents(entries, held.metadata))
     contents.metadata = dict(sorted(contents.metadata.items()))
     return Model("safetensors", contents, path.parent, path)
 
@@ -125,10 +136,35 @@ def _read_files(container: Container, paths: list[Path]) -> Model:
     return Model(container, contents, paths[0].parent)
 
 
+def _next_shards(path: Path, step: int) -> Iterator[Contents]:
+    """Those before or after a numbered file, nearest first, as far as they can be read."""
+    if match := _PART.fullmatch(path.name):
+        for number in itertools.count(int(match["number"]) + step, step):
+            try:
+                shard = safetensors_file.read(_require(_part(path, number, int(match["count"])), "safetensors"))
+            except CheckpointError:  # a layer that needs it is refused later
+                return
+            yield shard
+
+
+def _rest_of_modules(path: Path, contents: Contents) -> Contents:
+    """Shards are cut by size, so often between the pieces of a layer."""
+    modules, rest = {_WITHIN_MODULE.sub("", name) for name in contents.entries}, Contents()
+    for step in (-1, 1):
+        for shard in _next_shards(path, step):
+            names = [name for name in shard.entries if _WITHIN_MODULE.sub("", name) in modules]
+            if not names:
+                break
+            rest.entries |= {name: shard.entries[name] for name in names}
+            rest.metadata |= shard.metadata
+    return rest
+
+
 def _read_file(path: Path) -> Model:
     container = container_of(path)
     if container is not None:
-        return _read_files(container, [path])
+        model = _read_files(container, [path])
+        return model._replace(borrowed=_rest_of_modules(path, model.contents)) if container == "safetensors" else model
     if is_json(first_bytes(path, 64)) or path.suffix.lower() == ".json":
         return _read_index(path)
     raise not_a_checkpoint(path)

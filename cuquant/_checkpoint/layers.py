@@ -23,6 +23,7 @@ Pieces: TypeAlias = dict[str, NDArray[Any]]
 F = TypeVar("F", bound=Format)
 
 _LONGEST_RECORD = 1 << 16  # of a tensor that holds text
+_SMALLEST_GROUP = 16  # in use; a ragged size below it means that scales were lost
 
 
 class Pool:
@@ -32,6 +33,8 @@ class Pool:
         self.entries, self.unclaimed = contents.entries, dict(contents.entries)
         self.config, self.nvfp4 = config, nvfp4
         self.metadata = contents.metadata
+        is_lone_shard = len(self.metadata) == 1 and "-of-" in next(iter(self.metadata)).name
+        self.missing = "missing, or in another shard" if is_lone_shard else "missing"
         self._remembered: dict[Any, Any] = {}
 
     def once(self, compute: Callable[..., Any], *arguments: Any) -> Any:
@@ -73,14 +76,10 @@ class Layer:
 
     def peek(self, name: str) -> NDArray[Any]:
         if name not in self:
-            hint = ", or in another shard: open the folder" if "-of-" in self.path.name and self._is_alone() else ""
-            raise ValueError(f"{quoted(name)} is missing{hint}")
+            raise ValueError(f"{quoted(name)} is {self.pool.missing}")
         array = self.pool.unclaimed[name].tensor
         assert isinstance(array, np.ndarray)
         return array
-
-    def _is_alone(self) -> bool:
-        return len(self.pool.metadata) == 1
 
     def take(self, name: str, dtypes: Sequence[DType] = (), rank: int | None = None) -> NDArray[Any]:
         """Take the codes first: their file is the layer's."""
@@ -195,10 +194,11 @@ def settled_size(length: int, groups: int, what: str) -> int:
     """
     if groups == 1:
         return max(length, 1)
-    if not 0 < groups <= length:
+    if not 0 < groups <= length or not fits(length, groups, size := ceil_div(length, groups)):
         raise ValueError(f"its scales disagree with its shape: there are {groups} for {length} values")
-    size = length // groups
     power_of_two = 1 << (size - 1).bit_length()
+    if size == power_of_two >= _SMALLEST_GROUP and not fits(length, groups, size + 1):
+        return size  # no other size gives that many groups
     if length % groups or (size != power_of_two and fits(length, groups, power_of_two)):
         raise ValueError(
             f"its shapes do not settle the {what}, with {groups} scales for {length} values: "

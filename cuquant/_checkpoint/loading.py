@@ -11,7 +11,7 @@ from typing import Any, Self
 from cuquant._checkpoint import notes
 from cuquant._checkpoint.config import Config, read_config
 from cuquant._checkpoint.conventions import recognise
-from cuquant._checkpoint.files import Container, Entry, Tensor, as_path
+from cuquant._checkpoint.files import Container, Contents, Entry, Tensor, as_path
 from cuquant._checkpoint.folders import Model, read_model
 from cuquant.formats import NVFP4
 
@@ -108,5 +108,6 @@ def load(path: str | os.PathLike[str], *, nvfp4: str | None = None) -> Checkpoin
     model = read_model(as_path(path))
     if model.container != "safetensors":
         return Checkpoint(model, model.contents.entries, Config())
-    config = read_config(model.folder)
-    return Checkpoint(model, recognise(model.contents, config, convention), config)
+    config, own, borrowed = read_config(model.folder), model.contents, model.borrowed or Contents()
+    entries = recognise(Contents(borrowed.entries | own.entries, own.metadata | borrowed.metadata), config, convention)
+    return Checkpoint(model, {name: entry for name, entry in entries.items() if entry.path in own.metadata}, config)

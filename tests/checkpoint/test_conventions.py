@@ -150,6 +150,34 @@ def test_what_shapes_settle_needs_no_config(name, tmp_path):
     assert_decodes(weight_of(write_model(tmp_path, layer(name))), name)
 
 
+def test_a_short_last_group_that_only_one_size_gives(tmp_path):
+    """4304 values make 135 groups only at 32 each: 31 makes 139, and 33 makes 131."""
+    scales = np.arange(135, dtype=F32)[None]
+    write_model(tmp_path, {"layer.weight": np.ones((1, 4304), "i1"), "layer.weight_scale": scales})
+    assert_same(cuquant.dequantize(weight_of(tmp_path)), scales.repeat(32, axis=1)[:, :4304])
+    write_model(tmp_path, {"layer.weight": np.ones((1, 4304), "i1"), "layer.weight_scale": np.ones((1, 137), F32)})
+    assert_refused(tmp_path, "'layer.weight'", "disagree", "137 for 4304")
+    write_model(tmp_path, {"layer.weight": np.ones((9, 32), E4M3), "layer.weight_scale": np.ones((5, 1), F32)})
+    assert_refused(tmp_path, "'layer.weight'", "5 scales for 9")  # more likely lost rows than tiles of 2
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "method"),
+    [
+        ("bnb_nf4_0", {"quant_method": "QuantizationMethod.BITS_AND_BYTES"}, "bitsandbytes"),
+        ("bnb_nf4_0", {"quant_method": "bitsandbytes_4bit"}, "bitsandbytes"),
+        ("bnb_llmint8", {"load_in_8bit": True}, "bitsandbytes"),
+        ("gptq_4bit", {"quant_method": "gptq_marlin"}, "gptq"),
+        ("awq_gemm_0", {"quant_method": "awq_marlin"}, "awq"),
+        ("nvfp4_modelopt_1", {"quant_method": "modelopt_fp4"}, "modelopt"),
+    ],
+)
+def test_other_spellings_of_a_method(name, config, method, tmp_path):
+    checkpoint = cuquant.load(write_model(tmp_path, layer(name), config))
+    assert_decodes(checkpoint["layer.weight"], name)
+    assert checkpoint._config.method == method
+
+
 def test_plain_tensors_stay_plain(tmp_path):
     tensors = {
         "cast.weight": np.ones((2, 4), E4M3),
@@ -294,6 +322,8 @@ def zeros(dtype, *shape):
 GPTQ, AWQ = {"quant_method": "gptq"}, {"quant_method": "awq"}
 GEMV = {"layer.qweight": zeros("i4", 32, 32), "layer.qzeros": zeros("i4", 32, 1), "layer.scales": zeros(F16, 32, 8)}
 MXFP8 = {"layer.weight": zeros(E4M3, 4, 64), "layer.weight_scale": zeros("u1", 4, 2)}
+ENDLESS = {"layer.weight_packed": zeros("i4", 2**40, 0), "layer.weight_shape": np.array([2**40, 0])}
+ENDLESS["layer.weight_scale"] = zeros(F32, 1)
 REFUSED = {
     "AWQ GEMV": (GEMV, AWQ | {"version": "GEMV"}, "'gemv'"),
     "AWQ GEMV with no config": (GEMV, None, "GEMV"),
@@ -320,6 +350,8 @@ REFUSED = {
     ),
     "tiled LLM.int8": (layer("bnb_llmint8") | {"layer.weight_format": np.array(2, "u1")}, None, "row-major"),
     "no SCB": (layer("bnb_llmint8", without=["SCB"]), {"quant_method": "bitsandbytes"}, "scales are missing"),
+    "HQQ in two dtypes": (layer("hqq_4bit_axis1_asfloat") | {"layer.zero": zeros(F32, 24, 1)}, None, "'layer.zero'"),
+    "endless empty rows": (ENDLESS, None, "do not settle"),
     "two forms": (layer("gptq_4bit") | {"layer.weight": zeros(F16, 32, 96)}, None, "twice"),
 }
 

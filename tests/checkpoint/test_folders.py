@@ -49,10 +49,51 @@ def test_the_index_chooses_among_the_files(tmp_path):
     assert list(cuquant.load(tmp_path)) == ["layer.weight"]
 
 
+@pytest.mark.parametrize("vector", ["bnb_nf4_0", "gptq_4bit_actorder", "int8_comfy_convrot", "ckpt_ct_w4_asym"])
+def test_each_shard_gives_the_layers_whose_codes_it_holds(vector, tmp_path):
+    """Every piece has a shard of its own. Without g_idx, the mark or the zero points the values would be wrong."""
+    tensors = {"first.weight": ONES} | layer(vector) | {"layer.bias": ONES, "last.weight": ONES}
+    shards = [
+        write_safetensors(tmp_path / f"model-{number:05}-of-{len(tensors):05}.safetensors", {name: array})
+        for number, (name, array) in enumerate(tensors.items(), 1)
+    ]
+    checkpoints = [cuquant.load(shard) for shard in shards]
+    assert sorted(name for checkpoint in checkpoints for name in checkpoint) == sorted(cuquant.load(tmp_path))
+    assert [checkpoint._files for checkpoint in checkpoints] == [(shard,) for shard in shards]
+    assert_decodes(next(each["layer.weight"] for each in checkpoints if "layer.weight" in each), vector)
+
+
 @pytest.mark.parametrize("number", [1, 2])
-def test_one_shard_that_has_part_of_a_layer(number, tmp_path):
+def test_a_lone_shard_that_has_part_of_a_layer(number, tmp_path):
     write_shards(tmp_path)
-    assert_refused(tmp_path / f"model-0000{number}-of-00002.safetensors", "'layer.weight'", "missing")
+    (tmp_path / f"model-0000{3 - number}-of-00002.safetensors").write_bytes(b"")
+    assert_refused(tmp_path / f"model-0000{number}-of-00002.safetensors", "'layer.weight'", "another shard")
+
+
+def test_a_whole_shard_needs_no_other(tmp_path):
+    shard = write_safetensors(tmp_path / "model-00002-of-00003.safetensors", layer("bnb_nf4_0"))
+    (tmp_path / "model-00001-of-00003.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    assert_decodes(cuquant.load(shard)["layer.weight"], "bnb_nf4_0")
+
+
+@pytest.mark.parametrize(("home", "value"), [("one", 1), ("two", 2)])
+def test_the_index_chooses_between_copies_of_a_tensor(home, value, tmp_path):
+    write_safetensors(tmp_path / "one", {"a": ONES, "both": ONES})
+    write_safetensors(tmp_path / "two", {"b": ONES, "both": 2 * ONES})
+    index = write_json(tmp_path / "index", {"weight_map": {"a": "one", "b": "two", "both": home}})
+    assert cuquant.load(index)["both"].tolist() == [value] * 4
+
+
+def test_more_files_than_the_soft_limit(tmp_path):
+    resource = pytest.importorskip("resource")
+    limits, names = resource.getrlimit(resource.RLIMIT_NOFILE), [f"{number:03}" for number in range(300)]
+    for name in names:
+        write_safetensors(tmp_path / name, {name: ONES})
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+    try:
+        assert list(cuquant.load(tmp_path)) == names
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 @pytest.mark.parametrize("number", [1, 2])

@@ -72,7 +72,7 @@ def _read_integers(layer: Layer, data: NDArray[Any]) -> QTensor:
     if not shape or shape[:-1] != data.shape[:-1] or not data.ndim:
         raise ValueError(f"{quoted(f'{name}_shape')}, {shape}, disagrees with the packed shape {data.shape}")
     zeros = layer.take_optional(f"{name}_zero_point", (INT32, INT8))
-    if scales.size == 1:  # one for the tensor
+    if scales.size == 1 and data.size:  # one for the tensor; only its codes bound the number of rows
         scales = np.full((*shape[:-1], 1), scales.reshape(()))
         zeros = np.full(scales.shape, zeros.reshape(())) if zeros is not None and zeros.dtype == INT8 else zeros
     groups = scales.shape[-1] if scales.ndim == len(shape) else 1

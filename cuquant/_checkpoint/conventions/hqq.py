@@ -37,7 +37,8 @@ def _bits(layer: Layer) -> int:
 def _read(layer: Layer) -> QTensor:
     module = layer.module
     words = layer.take(f"{module}W_q", rank=2)
-    scales, zeros = layer.take(f"{module}scale", FLOATS), layer.take(f"{module}zero", FLOATS)
+    scales = layer.take(f"{module}scale", FLOATS)
+    zeros = layer.take(f"{module}zero", (scales.dtype,))
     bits, shape = _bits(layer), layer.take_shape(f"{module}shape")
     axis = checks.integer(layer.take_number(f"{module}axis"), "HQQ's axis")
     flags = {flag: layer.take_number(module + flag) for flag in _FLAGS if module + flag in layer}

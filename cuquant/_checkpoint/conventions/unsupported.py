@@ -47,7 +47,7 @@ def _cause(pool: Pool, name: str, companions: list[str], old_marks: tuple[str, .
         return f"is {dtype} beside {quoted(companions[after])}, a kind of layer that is not supported"
     if is_weight(name) and (pool.config.method or name.startswith(old_marks)):
         claim = f"the config says {quoted(pool.config.method)}" if pool.config.method else f"there is a {_OLD_FP8_MARK}"
-        return f"is {dtype} and {claim}, but its scales are missing"
+        return f"is {dtype} and {claim}, but its scales are {pool.missing}"
     return None
 
 
@@ -70,7 +70,6 @@ def refuse_leftovers(pool: Pool, weights: set[str]) -> None:
         if match := _NEEDS_CODES.search(name):
             weight = name[: match.start()] + ("weight" if match[0] == "scale_weight" else "")
             if is_weight(weight) and weight not in pool.entries and weight not in weights:
-                hint = ", or in another shard: open the folder" if "-of-" in entry.path.name else ""
-                raise bad_file(entry.path, f"is missing{hint}, though there is {quoted(name)}", weight)
+                raise bad_file(entry.path, f"is {pool.missing}, though there is {quoted(name)}", weight)
         elif _is_codes(entry.tensor) and (cause := _cause(pool, name, companions[module_of(name)], old_marks)):
             raise bad_file(entry.path, cause, name)
