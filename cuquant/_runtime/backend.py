@@ -41,6 +41,15 @@ class Geometry(NamedTuple):
     early_start: bool = False
 
 
+class Gemm(NamedTuple):
+    """`out = x @ w.T`, summed in float32 and rounded once. Each is a matrix whose values are adjacent along a row."""
+
+    x: Memory
+    w: Memory  # of x's dtype
+    out: Memory  # of x's dtype, or float32
+    workspace: Memory  # bytes, 256-aligned
+
+
 class Backend(Protocol):
     """Streams are raw `CUstream` handles, and arrays are the backend's own type."""
 
@@ -65,6 +74,12 @@ class Backend(Protocol):
         self, function: Any, geometry: Geometry, arguments: Sequence[np.generic], device: int, stream: int
     ) -> None:
         """Queue a kernel. Each argument is a NumPy scalar of the parameter's type; pointers are uint64."""
+
+    def has_gemm(self, device: int) -> bool:
+        """Whether the vendor's GEMM is installed and works."""
+
+    def gemm(self, gemm: Gemm, stream: int) -> None:
+        """Queue it, if `has_gemm` said yes."""
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any], device: int) -> Any:
         """Allocate a C-contiguous array for use on the device's current stream."""

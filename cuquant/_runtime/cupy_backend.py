@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cuquant._runtime import installation
-from cuquant._runtime.backend import DeviceInfo, Geometry, Memory
+from cuquant._runtime.backend import DeviceInfo, Gemm, Geometry, Memory
+from cuquant._runtime.cublas import Cublas
 from cuquant._runtime.driver_launch import EarlyLauncher
 
 
@@ -29,6 +30,7 @@ class CupyBackend:
         self._cupy = installation.usable_cupy()
         self._runtime = self._cupy.cuda.runtime
         self._infos: dict[int, DeviceInfo] = {}
+        self._cublas: dict[int, Cublas | None] = {}
 
     def device_count(self) -> int:
         return int(self._runtime.getDeviceCount())
@@ -92,6 +94,18 @@ class CupyBackend:
         finally:
             if previous != device:
                 self._runtime.setDevice(previous)
+
+    def has_gemm(self, device: int) -> bool:
+        if device not in self._cublas:
+            with self._cupy.cuda.Device(device):
+                self._cublas.setdefault(device, Cublas.open())
+        return self._cublas[device] is not None
+
+    def gemm(self, gemm: Gemm, stream: int) -> None:
+        cublas = self._cublas[gemm.out.device]
+        assert cublas is not None
+        with self._cupy.cuda.Device(gemm.out.device):
+            cublas.gemm(gemm, stream)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any], device: int) -> Any:
         with self._cupy.cuda.Device(device):

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cuquant._runtime import backend
-from cuquant._runtime.backend import DeviceInfo, Geometry, Memory
+from cuquant._runtime.backend import DeviceInfo, Gemm, Geometry, Memory
 from tests.emulator import compiler, launching, scheduler
 from tests.emulator.arrays import LEGACY_STREAM, Capsule, DeviceArray
 from tests.emulator.batch import Grid
@@ -89,12 +89,26 @@ def _require_cupy_dtype(dtype: Any) -> None:
         raise EmulatorError(f"CuPy cannot hold {dtype}")
 
 
+def _elements(memory: Memory, device: int) -> Array:
+    """A matrix as cuBLAS would take it."""
+    allocation, size = allocation_at(memory.pointer), memory.dtype.itemsize
+    if allocation is None or allocation.device != device:
+        raise LaunchError(f"{memory} is not in device {device}'s memory")
+    if memory.strides[1] != size or not 0 < memory.shape[1] <= memory.strides[0] // size < 2**31:
+        raise LaunchError(f"a GEMM cannot take {memory}")
+    # NumPy checks the bounds.
+    buffer, offset = allocation.data[: allocation.size], memory.pointer - allocation.address
+    return np.ndarray(memory.shape, memory.dtype, buffer, offset, memory.strides)
+
+
 class EmulatedGpu:
     """Every launch runs to its end before `launch` returns."""
 
     def __init__(self, info: DeviceInfo, devices: int = 1) -> None:
         self.info = info
         self.launches: list[Launch] = []
+        self.gemms: list[tuple[Gemm, int]] = []  # each with its stream
+        self.is_gemm_installed = True
         self.stream_orderings: list[StreamOrdering] = []
         self._devices = devices
         self._current = _Current()
@@ -189,6 +203,22 @@ class EmulatedGpu:
             Launch(entry, function.source, function.options, geometry, tuple(arguments), device, stream, grid.counters)
         )
         scheduler.run(program, grid, self._blocks_to_run(geometry.blocks, program.cluster))
+
+    def has_gemm(self, device: int) -> bool:
+        self._existing(device)
+        return self.is_gemm_installed
+
+    def gemm(self, gemm: Gemm, stream: int) -> None:
+        x, w, out, workspace = (_elements(memory, gemm.out.device) for memory in gemm)
+        has_kernel = x.dtype == w.dtype and out.dtype in (x.dtype, np.float32) and self.is_gemm_installed
+        if not has_kernel or (x.dtype.name == "bfloat16" and self.info.arch < 80):
+            raise LaunchError(f"{self.info.name} has no GEMM of {x.dtype} and {w.dtype} into {out.dtype}")
+        if gemm.workspace.pointer % 256 or np.may_share_memory(out, x) or np.may_share_memory(out, w):
+            raise LaunchError("a GEMM's workspace is misaligned, or its result overlaps an operand")
+        self.gemms.append((gemm, stream))
+        workspace[:] = 0xFF
+        with np.errstate(all="ignore"):
+            out[:] = (x.astype(np.float32) @ w.astype(np.float32).T).astype(out.dtype)
 
     def empty(self, shape: int | Sequence[int], dtype: Any = np.float32, device: int | None = None) -> DeviceArray:
         _require_cupy_dtype(dtype)

@@ -22,6 +22,9 @@ ONE_OF_EACH = ("numpy", "sm_90", "gpu")  # for what does not depend on the archi
 
 POISON = 0xFF  # NaN in every float type
 _GUARD_BYTES = 512
+_ROUNDING = re.compile(
+    r"DecodedFeed|Q6_KFeed|TableFeed, \d+, Blockwise|matmul_tiled<.*(Q4_1|Q4_K|Q2_K)Feed|matmul_decode\(.*, bf16\* p"
+)
 
 
 class Device:
@@ -82,9 +85,10 @@ class Device:
 
     @property
     def rounded_weights(self):
-        """Whether the last launch is one that the manual allows to round weights to 16 bits."""
-        call = self.launches[-1].source.splitlines()[-2] if self.launches else ""
-        return re.search(r"matmul_tiled|DecodedFeed|Q6_KFeed|TableFeed, \d+, Blockwise", call) is not None
+        """Whether the last matmul is one that the manual allows to round weights to 16 bits."""
+        latest_first = (launch for launch in reversed(self.launches) if launch.entry.startswith("cuquant_matmul"))
+        last = next((launch for launch in latest_first if launch.entry != "cuquant_matmul_epilogue"), None)
+        return last is not None and _ROUNDING.search("".join(last.source.splitlines()[-3:])) is not None
 
     def only_blocks(self, blocks):
         """Lets the emulator pass over the other blocks."""

@@ -1,14 +1,16 @@
-"""Which way a product is computed on a device."""
+"""Which way a product is computed on a device. The thresholds come from instruction and byte counts, unmeasured."""
 
 from __future__ import annotations
 
 import math
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from cuquant._ops.matmul import portable, streaming
+from cuquant._ops.matmul import integer, portable, streaming, tiled, vendor
 from cuquant._ops.matmul.product import Product
+from cuquant._runtime import backend
 from cuquant._runtime.backend import DeviceInfo
 from cuquant._runtime.call import Call
+from cuquant._runtime.dtypes import FLOAT32
 from cuquant._runtime.kernels import Launch
 
 
@@ -23,16 +25,56 @@ class Route(Protocol):
     def plan(self, info: DeviceInfo, product: Product) -> Launch: ...
 
 
-# The first line that covers the token count, and whose route takes the product, is used.
-_ROUTES: tuple[tuple[float, Route], ...] = (
-    (math.inf, streaming),
-    (math.inf, portable),
+class _Line(NamedTuple):
+    route: Route
+    fewest: int  # tokens
+    # Beyond so many tokens the vendor's GEMM takes over, where it is installed.
+    up_to: float
+    up_to_on_hopper: float
+
+
+# The first line whose route takes the product is used. Decoding for the GEMM costs as much as multiplying about
+# 335 tokens on an H100 (230 on an A100), so it overtakes a kernel with a share s of its speed at 335 * s / (1 - s).
+_ROUTES = (
+    _Line(integer, 0, math.inf, math.inf),  # int8 x, whose sums are exact
+    # Up to 32 tokens fit one streaming block. s is about 0.8, but 0.6 on Hopper, where only `wgmma` is at full speed.
+    _Line(tiled, 33, 1024, 512),
+    _Line(streaming, 0, 1024, 512),  # also more tokens, if there are too few tiles to fill the card
+    # About one instruction a weight and token more than a float32 GEMM, whose decoding takes as long as 100.
+    _Line(portable, 0, 128, 128),
 )
+_READY_UP_TO = 32  # a dense weight needs no decoding, so the GEMM takes over as soon as one streaming block is full
+_LEAST_VENDOR_WORK = 2**28  # multiply-adds; a smaller product is over before the further launches are made
+
+
+def _line_of(info: DeviceInfo, product: Product) -> _Line:
+    tokens = product.typical_slots
+    return next(line for line in _ROUTES if tokens >= line.fewest and line.route.takes(info, product))
 
 
 def route_of(info: DeviceInfo, product: Product) -> Route:
-    return next(route for most, route in _ROUTES if product.typical_slots <= most and route.takes(info, product))
+    """The kernel for this product, where the vendor's GEMM does not take it."""
+    return _line_of(info, product).route
+
+
+def vendor_slabs(info: DeviceInfo, product: Product) -> vendor.Slabs | None:
+    """How the vendor's GEMM would take this product, if it should."""
+    tokens = product.typical_slots
+    if tokens <= _READY_UP_TO or tokens * product.rows * product.depth < _LEAST_VENDOR_WORK:
+        return None
+    line = _line_of(info, product)
+    if tokens <= (line.up_to_on_hopper if info.arch == 90 else line.up_to) and not vendor.is_ready(product):
+        return None
+    slabs = vendor.slabs_of(info, product)
+    # A float32 GEMM does without tensor cores, so it beats only the portable kernel.
+    return None if slabs is not None and slabs.dtype == FLOAT32 and line.route is not portable else slabs
 
 
 def multiply_on_device(call: Call, product: Product) -> None:
-    call.launch(route_of(call.info, product).plan(call.info, product))
+    assert call.device is not None
+    info = call.info
+    slabs = vendor_slabs(info, product)
+    if slabs is not None and backend.active().has_gemm(call.device):
+        vendor.multiply(call, product, slabs)
+    else:
+        call.launch(route_of(info, product).plan(info, product))

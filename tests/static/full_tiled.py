@@ -1,0 +1,35 @@
+"""The tiled matmul for every feed, dtype and tiling. It takes minutes, so only `make test-full` collects it."""
+
+import pytest
+
+from cuquant._ops.matmul import tiled
+from tests.emulator.gpu import DEVICES
+from tests.ops.test_matmul_tiled import LARGE, MEDIUM, check_feed
+from tests.static.test_tiled_budgets import check_conflicts, check_loop
+from tests.support.compare import HALVES
+from tests.support.feeds import MAIN, TUNED, feed_of
+
+
+@pytest.mark.parametrize("arch", [80, 90])
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("format", MAIN, ids=str)
+def test_main_loop(format, dtype, arch):
+    tilings = tiled.tilings_for(DEVICES[f"sm_{arch}"], feed_of(format))
+    assert tilings
+    for tiling in tilings:
+        check_loop(format, dtype, arch, tiling)
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("format", MAIN, ids=str)
+def test_bank_conflicts(format, dtype, monkeypatch):
+    for tiling in tiled.tilings_for(DEVICES["sm_90"], feed_of(format))[:2]:
+        check_conflicts(format, dtype, 90, tiling, monkeypatch)
+
+
+@pytest.mark.devices("sm_90", "gpu")
+@pytest.mark.parametrize("warps", [LARGE, MEDIUM], ids=["large", "medium"])
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("format", TUNED, ids=str)
+def test_values(device, rng, monkeypatch, format, dtype, warps):
+    check_feed(device, rng, monkeypatch, format, dtype, warps)

@@ -1,0 +1,63 @@
+"""The tiled matmul's main loop, counted. `full_tiled.py` does the same for every main format, dtype and tiling."""
+
+import pytest
+
+import cuquant
+from cuquant import formats
+from cuquant._ops.matmul import tiled
+from cuquant._ops.variants import placeholder_product
+from cuquant._runtime import kernels
+from cuquant.bench import sass, toolchain
+from tests.emulator import emulated_gpu
+from tests.emulator.gpu import DEVICES
+from tests.static.test_budgets import blank_weight, named
+from tests.support.compare import BF16, F16
+from tests.support.feeds import feed_of
+
+# These feeds' columns come in an order that `ldmatrix` cannot give. Their 128-bit loads move as much at a time.
+WITHOUT_LDMATRIX = ("q4_1", "int8", "fp8", "gptq", "hqq")
+
+
+def check_loop(format, dtype, arch, tiling):
+    kernel, _ = kernels.bind(tiled.plan_with(tiling, placeholder_product(format, 256, (4096, 4096), (dtype,) * 4)))
+    binary = toolchain.compile_binary(kernel.source, kernels.OPTIONS, arch)
+    assert (binary.spill_bytes, binary.stack_bytes) == (0, 0)
+    loop = sass.loop_with(sass.parse(toolchain.disassemble(binary)), "HMMA")
+    # In each turn a warp multiplies 32 rows by 64 tokens over 128 columns, and an HMMA is 16 by 8 by 16.
+    assert len(named(loop, "HMMA")) == 128
+    assert len(loop) - 128 <= 8 * 128
+    assert any("128" in name for name in named(loop, "LDGSTS"))
+    assert named(loop, "LDS").count("LDS.128") + named(loop, "LDS").count("LDS.64") / 2 + len(named(loop, "LDSM")) >= 32
+    assert named(loop, "LDSM") or format.name in WITHOUT_LDMATRIX
+    assert not [item.name for item in loop if item.opcode in ("I2F", "I2FP", "MUFU")]
+    return len(loop) / 128 - 1
+
+
+def check_conflicts(format, dtype, arch, tiling, monkeypatch):
+    """More turns of the loop add none."""
+    monkeypatch.setattr(tiled, "choose_tiling", lambda *arguments: tiling)
+    with emulated_gpu(f"sm_{arch}") as gpu, gpu.counting(), gpu.only_blocks([0]):
+        for depth in (512, 1024):
+            cuquant.linear(gpu.zeros((64, depth), dtype), blank_weight(gpu, format, dtype, (256, depth)))
+    shallow, deep = (launch.counters for launch in gpu.launches)
+    assert deep.shared_wavefronts > shallow.shared_wavefronts
+    assert deep.bank_conflicts == shallow.bank_conflicts
+
+
+@pytest.mark.parametrize(
+    ("format", "dtype", "arch", "most"),
+    [
+        (formats.Int4(), BF16, 90, 4),
+        (formats.NF4(), F16, 80, 4),
+        (formats.Q8_0(), BF16, 80, 6),
+        (formats.Q4_1(), F16, 90, 8),  # the longest loop
+    ],
+    ids=str,
+)
+def test_main_loop(format, dtype, arch, most):
+    assert check_loop(format, dtype, arch, tiled.tilings_for(DEVICES[f"sm_{arch}"], feed_of(format))[0]) <= most
+
+
+def test_the_loop_has_no_bank_conflicts(monkeypatch):
+    tiling = tiled.tilings_for(DEVICES["sm_90"], feed_of(formats.NF4()))[0]
+    check_conflicts(formats.NF4(), BF16, 90, tiling, monkeypatch)
