@@ -19,7 +19,7 @@ from cuquant._checkpoint.loading import Checkpoint
 from cuquant._checkpoint.writing import _SUFFIXES, Writer, container_for
 from cuquant.formats._base import Format
 
-_CONFIG = Path("config.json")
+_CONFIG, _INDEX = Path("config.json"), Path("model.safetensors.index.json")
 _NOT_A_MODEL = {
     "gguf": "It has the source's tensor names, and no architecture or tokenizer, so llama.cpp cannot run it. "
     "For a model, run llama.cpp's convert_hf_to_gguf.py first, and convert its result.",
@@ -97,6 +97,8 @@ class Conversion:
         for name in self.plan.names:
             shards[self._source._file_of[name].relative_to(self._folder)].append(name)
         index = [Path(self._source._index.name)] if self._source._index else []
+        if not index and len(shards) < len(self._source._files):  # one held only scales, and must not seem lost
+            index = [_INDEX]
         files = {*shards, *index, *self._copied, *[_CONFIG] * self._has_config}
         with staged(self._destination, files, overwrite) as folder:
             for file in files:

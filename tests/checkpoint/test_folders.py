@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import cuquant
+from cuquant._checkpoint.convert import Conversion
 from tests.checkpoint.files import (
     assert_decodes,
     assert_refused,
@@ -82,6 +83,14 @@ def test_the_index_chooses_between_copies_of_a_tensor(home, value, tmp_path):
     write_safetensors(tmp_path / "two", {"b": ONES, "both": 2 * ONES})
     index = write_json(tmp_path / "index", {"weight_map": {"a": "one", "b": "two", "both": home}})
     assert cuquant.load(index)["both"].tolist() == [value] * 4
+
+
+def test_converting_away_a_shard_of_scales_leaves_a_whole_model(tmp_path):
+    (source := tmp_path / "source").mkdir()
+    write_shards(source).unlink()
+    conversion = Conversion(cuquant.load(source), source, tmp_path / "dense", ONES.dtype)
+    conversion.run(overwrite=False, before_each=lambda name: None)
+    assert_decodes(cuquant.load(tmp_path / "dense")["layer.weight"], VECTOR)
 
 
 def test_more_files_than_the_soft_limit(tmp_path):
