@@ -73,6 +73,8 @@ template <class Tile, class Feed, class X> struct WarpProduct {
         if constexpr (Feed::HAS_OFFSETS) add_up_spans(totals);
 #pragma unroll
         for (int r = 0; r < Tile::ROW_TILES; ++r) {
+            // Never taken. Without a branch here ptxas mixes the tiles' work until it runs out of registers.
+            if (Feed::HAS_OFFSETS && Tile::TOKEN_TILES == 4 && r && feed.share.depth == 1) break;
             Row rows[2];
             feed.decode(2 * r, rows[0]);
             feed.decode(2 * r + 1, rows[1]);

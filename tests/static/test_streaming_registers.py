@@ -12,10 +12,12 @@ from tests.support.compare import F16, F32
 
 
 @pytest.mark.parametrize(
-    ("format", "arch"), [(formats.Q4_K(), 89), (formats.Q3_K(), 90), (formats.GPTQ(3), 80)], ids=str
+    ("format", "arch"),
+    [(formats.Q4_K(), 89), (formats.Q4_K(), 120), (formats.Q3_K(), 90), (formats.GPTQ(3), 80)],
+    ids=str,
 )
 def test_nothing_spills(format, arch):
-    product = placeholder_product(format, 32, (6144, 4096), (F16, F32, F16, F16), optional=True)
+    product = placeholder_product(format, 32, (4096, 4096), (F16, F32, F16, F16), optional=True)
     (kernel,) = distinct_kernels([streaming.plan(CARDS[arch], product)])
     binary = toolchain.compile_binary(kernel.source, OPTIONS, arch)
     assert (binary.spill_bytes, binary.stack_bytes) == (0, 0)
