@@ -48,7 +48,7 @@ class Grouped(DecodedByRectangles):
 
     @abstractmethod
     def zeros_and_scales(self, arrays: HostArrays, shape: Shape, rows: slice, groups: slice) -> tuple[Codes, Scales]:
-        """Each as `(rows, groups)`."""
+        """Each as `(rows, groups)`, but one zero point may stand for all."""
 
     @abstractmethod
     def layout(self, arrays: Mapping[str, Array], shape: Shape) -> Struct:
@@ -75,7 +75,7 @@ class Grouped(DecodedByRectangles):
             raise IndexError(f"g_idx must be at least 0 and below {groups}, the number of groups, got {got}")
         zeros, scales = self.zeros_and_scales(arrays, shape, rows, slice(0, groups))
         out[...] = self.codes(arrays, shape, rows, columns)
-        out -= zeros.astype(np.float32).take(g_idx[columns], axis=1)
+        out -= zeros.astype(np.float32).take(g_idx[columns], axis=1) if zeros.shape[1] > 1 else zeros
         out *= scales.astype(np.float32).take(g_idx[columns], axis=1)
 
     def decoder(self, arrays: Mapping[str, Array], shape: Shape) -> Struct:

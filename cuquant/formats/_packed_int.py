@@ -123,7 +123,7 @@ class PackedInt(Grouped):
     def zeros_and_scales(self, arrays: HostArrays, shape: Shape, rows: slice, groups: slice) -> tuple[Codes, Scales]:
         scales = arrays["scales"].reshape(as_matrix(shape)[0], -1)[rows, groups]
         if self.symmetric:
-            return np.full(scales.shape, self._middle, np.uint8), scales
+            return np.array([[self._middle]], np.uint8), scales
         return self._zeros_of(arrays["zeros"], shape, rows, groups), scales
 
     def feed(self, arrays: Mapping[str, Array], shape: Shape, x: DType) -> Feed | None:

@@ -50,7 +50,10 @@ def scale_groups(values: Floats, scales: Floats, group_size: int, first_column: 
 
 
 def apply_to_groups(operation: np.ufunc, values: Floats, operands: Floats, group_size: int, first_column: int) -> None:
-    """Change a packed matrix in place. `operands` has a column for each group that the matrix touches."""
+    """Change a packed matrix in place. `operands` has one column, or one for each group that it touches."""
+    if operands.shape[1] == 1:
+        operation(values, operands, out=values)
+        return
     rows, width = values.shape
     head = min(-first_column % group_size, width)
     whole = (width - head) // group_size
