@@ -1,15 +1,17 @@
 // sum[token, row] = sum over k of x[token, k] * weight[row, k], on tensor cores, for 64 tokens a block.
 //
 // It runs the streaming kernel's pipeline and feeds, and so has its preconditions. What differs is which operand
-// stays in registers: a warp decodes a step of its 32 rows once, then passes all the tokens by them. Decoded weights
+// stays in registers: a warp decodes a step of its rows once, then passes all the tokens by them. Decoded weights
 // never go through shared memory, and scales apply to float32 sums, so that integer codes stay exact.
 #pragma once
 #include "ops/matmul_streaming.cuh"
 
-// With so many tokens, a stage of 256 columns does not always fit. K_WARPS may be 1 unless a GGUF block holds 256.
-template <int ROW_WARPS, int ROW_TILES, int K_WARPS_, int TOKEN_TILES, int STAGES, int SPLIT>
-struct WideTiling : Tiling<ROW_WARPS, ROW_TILES, 2, TOKEN_TILES, STAGES, SPLIT> {
+// A Tiling without two of its limits, since shared memory and registers are shorter with so many tokens. K_WARPS may
+// be 1 unless a feed stages blocks of 256, and ROW_TILES may be 1 for the untuned feed.
+template <int ROW_WARPS, int ROW_TILES_, int K_WARPS_, int TOKEN_TILES, int STAGES, int SPLIT>
+struct WideTiling : Tiling<ROW_WARPS, 2, 2, TOKEN_TILES, STAGES, SPLIT> {
     static constexpr int K_WARPS = K_WARPS_, THREADS = WARP * ROW_WARPS * K_WARPS, COLUMNS = STEP * K_WARPS;
+    static constexpr int ROW_TILES = ROW_TILES_, OCTETS = 2 * ROW_TILES, ROWS = 8 * OCTETS * ROW_WARPS, HALF = ROWS / 2;
 
     static DEVICE u32 k_warp() { return threadIdx.x / WARP % K_WARPS; }
     static DEVICE u32 first_row() { return threadIdx.x / WARP / K_WARPS % ROW_WARPS * 16 * ROW_TILES; }
@@ -51,7 +53,7 @@ template <int... SIZES, class Feed, class X> struct WarpProduct<WideTiling<SIZES
     static constexpr bool MERGES = Feed::TERMS > 1 || Feed::HAS_OFFSETS;
     static constexpr int SPAN = !MERGES ? Feed::SPAN : is_same<X, f16> ? STEP : 0;
     // Tiles of tokens that are multiplied, or passed over, together. Each span's sums need registers of their own.
-    static constexpr int GROUP = SPAN == 32 ? 1 : 2;
+    static constexpr int GROUP = SPAN == 32 ? 1 : 4 / Tile::ROW_TILES;
     using Row = RowStep<SPAN>;
 
     u32 tokens;

@@ -24,7 +24,7 @@ on_hopper = pytest.mark.devices("sm_90", "gpu", gpu_marks=["sanitize"])
 
 
 def force(device, monkeypatch, format, warps, split=1):
-    """The card's tiling with these warps. Two stages are all that the small one ever has room for."""
+    """The card's tiling with these warps along the rows and along k, if it has one."""
     if device.info.arch < 80:
         pytest.skip("the tiled kernel needs sm_80")
     tilings = tiled.tilings_for(device.info, feed_of(format))
@@ -84,19 +84,20 @@ def test_each_kind_of_feed(device, rng, monkeypatch, format, dtype, warps):
 @on_hopper
 def test_merged_offsets_beyond_the_range_of_float16(device, rng, monkeypatch):
     force(device, monkeypatch, formats.Q4_1(), LARGE)
-    data = quantized(rng, "q4_1", (9, 160)).arrays["data"].copy()
+    data = quantized(rng, "q4_1", (9, 128)).arrays["data"].copy()
     sizes = [(6e4, 6e4), (6e4, 0), (6e-8, 6e4), (6e-8, -6e-8), (0, 2e-7), (1e-6, 0), (0, 0), (1, -8), (1, -8)]
-    heads = data.reshape(9, 5, 20)[..., :4].view(F16)
+    heads = data.reshape(9, 4, 20)[..., :4].view(F16)
     heads[...] = np.array(sizes)[:, None]
-    heads[8, 0, 0] = np.nan  # which the row before must not see
-    check(device, normal(rng, (33, 160), F16), QTensor(formats.Q4_1(), (9, 160), data=data))
+    heads[8, 0, 0] = np.nan
+    check(device, normal(rng, (33, 128), F16), QTensor(formats.Q4_1(), (9, 128), data=data))
+    assert "Q4_1Feed" in device.launches[-1].source.splitlines()[-2]
 
 
 @on_hopper
 def test_untuned_weights_beyond_the_range_of_float16(device, rng, monkeypatch):
     force(device, monkeypatch, Dense(), LARGE)
-    w = normal(rng, (7, 136), F32, np.logspace(-30, 30, 7)[:, None])
-    check(device, normal(rng, (40, 136), F16), w)
+    w = normal(rng, (131, 264), F32, np.logspace(-30, 30, 131)[:, None])
+    check(device, normal(rng, (40, 264), F16), w)
 
 
 @pytest.mark.devices("sm_80", "gpu", gpu_marks=["sanitize"])

@@ -34,10 +34,11 @@ def check_loop(format, dtype, arch, tiling):
 
 
 def check_conflicts(format, dtype, arch, tiling, monkeypatch):
-    """More turns of the loop add none."""
+    """More turns of the loop add none. Rows of eight blocks start on a 16-byte boundary, as most layers' do."""
+    least = max(512, 8 * feed_of(format).block[0])
     monkeypatch.setattr(tiled, "choose_tiling", lambda *arguments: tiling)
     with emulated_gpu(f"sm_{arch}") as gpu, gpu.counting(), gpu.only_blocks([0]):
-        for depth in (512, 1024):
+        for depth in (least, 2 * least):
             cuquant.linear(gpu.zeros((64, depth), dtype), blank_weight(gpu, format, dtype, (256, depth)))
     shallow, deep = (launch.counters for launch in gpu.launches)
     assert deep.shared_wavefronts > shallow.shared_wavefronts

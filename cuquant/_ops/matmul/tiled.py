@@ -13,13 +13,14 @@ from cuquant._runtime.arguments import Struct, reads_bytes
 from cuquant._runtime.backend import DeviceInfo
 from cuquant._runtime.checks import ceil_div
 from cuquant._runtime.kernels import Launch, has_hopper_launches
-from cuquant.formats._feeds import Feed
+from cuquant.formats._feeds import DECODED, Feed
 
 _TOKENS = 64  # in a block. 96 would save a tenth of the instructions, but some feeds' registers then spill.
-# The warps along the rows, with 32 each, and along k.
-_LARGE = (8, 1)
-_MEDIUM = (4, 2)
-_SMALL = (4, 1)  # only where shared memory holds neither of the others
+# The warps along the rows, the tiles of 16 rows for each, and the warps along k.
+_LARGE = (8, 2, 1)
+_MEDIUM = (4, 2, 2)
+_SMALL = (4, 2, 1)  # only where shared memory holds neither of those
+_UNTUNED = (8, 1, 1)  # the only one for the untuned feed, which keeps its loads in registers
 
 _PER_STAGE, _PER_BLOCK = 600, 1500  # about the instructions that a warp issues
 # The streaming kernel issues about 1.4 times as many for the same product, but its smaller blocks fill the SMs evenly.
@@ -31,8 +32,8 @@ _BAND_TOKENS = 1024  # blocks that run together then cover about as many bytes o
 def tilings_for(info: DeviceInfo, feed: Feed) -> list[Tiling]:
     """Those that fit, each with as many stages as it has room for."""
 
-    def fitting(warps: tuple[int, int], split: int = 1) -> list[Tiling]:
-        tilings = (Tiling(warps[0], 2, warps[1], _TOKENS // 8, stages, split) for stages in (4, 3, 2))
+    def fitting(warps: tuple[int, int, int], split: int = 1) -> list[Tiling]:
+        tilings = (Tiling(*warps, _TOKENS // 8, stages, split) for stages in (4, 3, 2))
         return [
             tiling
             for tiling in tilings
@@ -40,7 +41,9 @@ def tilings_for(info: DeviceInfo, feed: Feed) -> list[Tiling]:
         ][:1]
 
     # A block fills an SM, and a cluster lies within one group of SMs, so fours would leave some SMs unusable.
-    paired = fitting(_MEDIUM, 2) if has_hopper_launches(info) else []
+    paired = fitting(_UNTUNED if feed == DECODED else _MEDIUM, 2) if has_hopper_launches(info) else []
+    if feed == DECODED:
+        return fitting(_UNTUNED) + paired
     return [*fitting(_LARGE), *fitting(_MEDIUM), *paired] or fitting(_SMALL)
 
 
