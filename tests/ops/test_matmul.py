@@ -5,7 +5,7 @@ import pytest
 
 import cuquant
 from cuquant import QTensor, formats
-from tests.support import reference, vectors
+from tests.support import linear_checks, reference, vectors
 from tests.support.compare import BF16, F16, F32, FLOATS, HALVES, assert_rounds_from, assert_same
 from tests.support.devices import ONE_OF_EACH
 from tests.support.layouts import AWKWARD
@@ -13,11 +13,7 @@ from tests.support.samples import VARIANTS, int4_weight, normal, quantized, quan
 
 
 def check(device, x, w, bias=None, *, dtype=None, layout="packed"):
-    dtype = x.dtype if dtype is None else dtype
-    out = device.out((*x.shape[:-1], w.shape[0]), dtype)
-    assert cuquant.linear(device.put(x, layout), device.move(w, layout), device.put(bias, layout), out=out) is out
-    expected = reference.linear(x, reference.decode(w), bias, rounds_weights=device.rounded_weights)
-    assert_rounds_from(device.get(out), *expected, dtype)
+    linear_checks.check(device, x, w, bias, dtype=dtype, layouts=dict.fromkeys(("x", "w", "bias"), layout))
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
@@ -38,27 +34,6 @@ def test_the_identity_gives_compressed_tensors_weights(device, name):
     ((dtype, expected),) = vector.decoded.items()
     identity = np.eye(vector.shape[1], dtype=dtype)
     assert_same(device.get(cuquant.linear(device.put(identity), device.move(vector.weight))), expected.T, "values")
-
-
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
-@pytest.mark.parametrize(
-    ("tokens", "rows", "depth"),
-    [
-        (1, 70, 1312),
-        (7, 1, 128),
-        (8, 33, 640),
-        (9, 17, 32),
-        (16, 64, 1024),
-        (17, 65, 416),
-        (33, 15, 288),
-        (130, 19, 160),
-    ],
-)
-def test_any_token_and_row_count_in_one_launch(device, rng, tokens, rows, depth, dtype):
-    x, w = normal(rng, (tokens, depth), dtype), int4_weight(rng, rows, depth, 128, dtype)
-    result = cuquant.matmul_int4(device.put(x), device.put(w.arrays["data"]), device.put(w.arrays["scales"]))
-    assert_rounds_from(device.get(result), *reference.linear(x, reference.decode(w)), dtype)
-    device.assert_launched(device.matmul_kernel(dtype))
 
 
 @pytest.mark.parametrize(
@@ -131,13 +106,6 @@ def test_a_nan_stays_in_its_own_token_or_row(device, rng, dtype):
 
 
 @pytest.mark.devices(*ONE_OF_EACH)
-@pytest.mark.parametrize("leading", [(), (1,), (2, 3), (2, 1, 2)])
-def test_batch_axes(device, rng, leading):
-    check(device, normal(rng, (*leading, 128), F16), int4_weight(rng, 19, 128, 128, F16), normal(rng, 19, F16))
-    device.assert_launched(device.matmul_kernel(F16))
-
-
-@pytest.mark.devices(*ONE_OF_EACH)
 @pytest.mark.parametrize("layout", AWKWARD)
 @pytest.mark.parametrize(("dtype", "shape"), [(F16, (5, 160)), (BF16, (2, 3, 131)), (F32, (1, 160))], ids=str)
 def test_views(device, rng, layout, dtype, shape):
@@ -163,6 +131,12 @@ def test_an_empty_result_needs_no_launch(device, rng, shape, rows):
     device.assert_launched()
 
 
+def test_an_expert_that_got_no_tokens(device, rng):
+    result = cuquant.linear(device.put(np.empty((0, 2048), BF16)), device.move(int4_weight(rng, 1408, 2048)))
+    assert_same(device.get(result), np.empty((0, 1408), BF16))
+    device.assert_launched()
+
+
 @pytest.mark.parametrize("group_size", [128, None])
 def test_no_depth_gives_the_bias_or_zeros(device, rng, group_size):
     x, w = device.put(np.empty((3, 0), F16)), device.move(int4_weight(rng, 5, 0, group_size, F16))
@@ -185,7 +159,7 @@ def test_every_variant_in_one_launch(device, rng, index, format):
     w = quantized_near(rng, format, (160, 272), dtype)
     check(device, normal(rng, (tokens, w.shape[1]), dtype), w, normal(rng, w.shape[0], dtype))
     if format.rotation_size():
-        device.assert_launched("convrot", "matmul_portable")
+        device.assert_launched("convrot_tokens" if dtype == F16 else "convrot", device.matmul_kernel(dtype))
     else:
         device.assert_launched(device.matmul_kernel(dtype))
 

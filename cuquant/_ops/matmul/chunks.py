@@ -17,7 +17,8 @@ from cuquant._runtime.copies import plan_copy
 from cuquant._runtime.dtypes import DType
 from cuquant.formats._base import Shape
 
-SCRATCH_BYTES = 32_000_000  # half of what a call may use; the other half is the route's, or the host's slabs'
+# Of a call's 64 MB, a route or the host's slabs may take 32, and a decoded QTensor `x` a third of this again.
+SCRATCH_BYTES = 24_000_000
 
 _Box: TypeAlias = tuple[slice, ...]
 

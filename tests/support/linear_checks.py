@@ -1,0 +1,119 @@
+"""The whole of `linear` in float64, and weights to try it on."""
+
+import math
+
+import ml_dtypes
+import numpy as np
+
+import cuquant
+from cuquant import QTensor, formats
+from cuquant.formats._dense import Dense
+from tests.support import reference, reference_bytes
+from tests.support.compare import F16, F32, ROUNDOFF, assert_rounds_from
+from tests.support.samples import normal, quantized
+
+ACTIVATION_ULPS = 12  # in half steps of float32: CUDA's erfcf may be 4 whole ones off, and three roundings follow
+FLUSHED = 2.0**-119  # what an activation may lose in its negative tail
+_STEEPEST = 1.13  # of all the activations
+_erfc = np.vectorize(math.erfc, otypes=[float])
+
+
+@np.errstate(over="ignore")
+def _times_sigmoid(x, z):
+    return x / (1 + np.exp(-z))
+
+
+FUNCTIONS = {
+    "relu": lambda x: np.maximum(x, 0),
+    "silu": lambda x: _times_sigmoid(x, x),
+    "gelu": lambda x: x * _erfc(-x / math.sqrt(2)) / 2,
+    "gelu_tanh": lambda x: _times_sigmoid(x, 2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)),
+}
+
+
+def weight(rng, format, shape, dtype, scale=1.0):
+    """With scales of `dtype` if it may have them. Its values are about `scale`, if the format can be made to."""
+    if format == Dense():
+        return normal(rng, shape, dtype, scale)
+    if scale == 1:
+        return quantized(rng, format, shape, dtype)
+    if format.encodes:
+        arrays = dict(cuquant.quantize(normal(rng, shape, F32, scale), format).arrays)
+    else:
+        arrays = dict(quantized(rng, format, shape).arrays)
+        arrays |= {"scales": arrays["scales"] * F32.type(4 * scale)} if "scales" in arrays else {}
+    stored = format.stored(shape)
+    floats = {name: array.astype(dtype) for name, array in arrays.items() if dtype in stored[name].dtypes}
+    return QTensor(format, shape, **arrays | floats)
+
+
+def extreme_scales(format, dtype):
+    """Of x and of the weight, for results that fit `dtype`. Some formats hold their largest values in float16."""
+    if dtype != F16:
+        return [(1e30, 1.0), (1e-30, 1.0)]
+    large = 2.0**11 if format in (formats.HQQ(), formats.Q4_1(), Dense()) else 2.0**15
+    return [(0.1 / large, large), (2.0**13, 2.0**-16)]
+
+
+def _rotation_slack(x, weights, size, is_rounded):
+    """The sums run over rotated values. Tensor cores take those of x rounded to its precision, a random walk."""
+    matrix, half_step = reference_bytes.hadamard(size), float(ml_dtypes.finfo(x.dtype).eps) / 2 * is_rounded
+    x, weights = ((a.astype(np.float64).reshape(-1, size) @ matrix).reshape(a.shape) for a in (x, weights))
+    walk = np.minimum(np.abs(x) @ np.abs(weights).T, 4 * np.sqrt(np.square(x) @ np.square(weights).T))
+    return 2 * reference.linear(x, weights)[1] + half_step * walk
+
+
+def _sums(device, x, weights, bias, rotation):
+    exact, slack = reference.linear(x, weights, bias, rounds_weights=device.rounded_weights)
+    if rotation:
+        is_rounded = not device.is_host and "matmul_portable" not in device.kernels[-2:]
+        slack = slack + _rotation_slack(x, weights, rotation, is_rounded) * (1 + device.rounded_weights)
+    return exact, slack
+
+
+def _sums_by_expert(device, x, weights, bias, rotation, experts):
+    count, rows, depth = weights.shape
+    x = np.broadcast_to(x if x.ndim > experts.ndim else x[..., None, :], (*experts.shape, depth))
+    exact, slack = np.full((2, *experts.shape, rows), np.nan)
+    for expert in np.intersect1d(experts, range(count)):
+        own, offsets = experts == expert, None if bias is None else np.broadcast_to(bias, (count, rows))[expert]
+        exact[own], slack[own] = _sums(device, x[own], weights[expert], offsets, rotation)
+    return exact, slack
+
+
+def _activated(activation, exact, slack):
+    if activation == "swiglu":
+        (gate, up), (gate_slack, up_slack) = np.split(exact, 2, -1), np.split(slack, 2, -1)
+        gate, gate_slack = _activated("silu", gate, gate_slack)
+        return gate * up, gate_slack * (np.abs(up) + up_slack) + np.abs(gate) * (up_slack + ROUNDOFF * np.abs(up))
+    exact = FUNCTIONS[activation](exact)
+    return exact, _STEEPEST * slack + ACTIVATION_ULPS * ROUNDOFF * np.abs(exact) + FLUSHED
+
+
+def expected(device, x, w, bias=None, *, activation=None, residual=None, experts=None):
+    """The float64 result of the call that the device has just run, and how far that may stray from it."""
+    weights, rotation = (reference.decode(w), w.format.rotation_size()) if isinstance(w, QTensor) else (w, None)
+    operands = device, x, weights, bias, rotation
+    exact, slack = _sums(*operands) if experts is None else _sums_by_expert(*operands, experts)
+    if activation is not None:
+        exact, slack = _activated(activation, exact, slack)
+    if residual is not None:
+        exact = exact + residual.astype(np.float64)
+        slack = slack + ROUNDOFF * np.abs(exact)
+    return exact, slack
+
+
+def check(device, x, w, bias=None, *, activation=None, dtype=None, layouts=None, **arrays):
+    """`arrays` are the residual and the experts. `layouts` are by argument name."""
+    layouts, dtype = layouts or {}, x.dtype if dtype is None else dtype
+    given = {"x": x, "w": w, "bias": bias, **arrays}
+    placed = {
+        name: (device.move if isinstance(value, QTensor) else device.put)(value, layouts.get(name, "packed"))
+        for name, value in given.items()
+    }
+    slots = arrays["experts"].shape if "experts" in arrays else x.shape[:-1]
+    out = device.out((*slots, w.shape[-2] // (2 if activation == "swiglu" else 1)), dtype, layouts.get("out", "packed"))
+    assert cuquant.linear(**placed, activation=activation, out=out) is out
+    result = device.get(out)
+    assert_rounds_from(result, *expected(device, **given, activation=activation), dtype)
+    return result
