@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from cuquant._ops.dequantize import plan_dequantize
-from cuquant._ops.matmul import streaming
+from cuquant._ops.matmul import streaming, tiled
 from cuquant._ops.matmul.product import Product
 from cuquant._ops.matmul.routes import route_of
 from cuquant._ops.matmul.tilings import sizes_for_each_tiling
@@ -80,6 +80,7 @@ def _matmul_launches(info: DeviceInfo, format: Format, dtype: DType) -> Iterator
     sizes = [(tokens, *shape) for tokens in (1, 8, 33, 130)]
     if streaming.takes(info, typical):
         sizes += sizes_for_each_tiling(info, streaming.feed_of(typical))
+        yield from (tiled.plan_with(tiling, typical) for tiling in tiled.tilings_for(info, streaming.feed_of(typical)))
     for tokens, rows, depth in sizes:
         product = placeholder_product(format, tokens, fitting_shape(format, (rows, depth)), (dtype,) * 4)
         yield matmul_launch(info, product)

@@ -127,11 +127,16 @@ class Call:
         self._temporaries.append(self._first.library.empty(shape, dtype, self.device))
         return self._temporaries[-1]
 
-    def launch(self, launch: kernels.Launch) -> None:
+    @property
+    def stream(self) -> int:
         assert self.device is not None
         if self._stream is None:
             self._stream = self._join_streams(self.device)
-        kernels.run(launch, self.device, self._stream)
+        return self._stream
+
+    def launch(self, launch: kernels.Launch) -> None:
+        assert self.device is not None
+        kernels.run(launch, self.device, self.stream)
 
     def finish(self) -> list[Any]:
         """The results, as the caller's arrays."""

@@ -29,7 +29,7 @@ class Feed(NamedTuple):
         values, size = self.block
         line = columns // values * size
         if self.staging == "rows":
-            return rows // self.line_rows * (line + 32 * size // values)
+            return rows // self.line_rows * (line + _CHUNK)
         if self.staging == "gguf":
             return rows * (ceil_div(line + (_CHUNK - 2 if size % _CHUNK else 0), _CHUNK) | 1) * _CHUNK
         if self.staging == "columns":

@@ -21,6 +21,10 @@ struct bf16 { u16 bits; };
 template <class A, class B> constexpr bool is_same = false;
 template <class A> constexpr bool is_same<A, A> = true;
 
+template <bool FIRST, class A, class B> struct Choice { using Type = A; };
+template <class A, class B> struct Choice<false, A, B> { using Type = B; };
+template <bool FIRST, class A, class B> using Either = typename Choice<FIRST, A, B>::Type;
+
 constexpr int WARP = 32;
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }

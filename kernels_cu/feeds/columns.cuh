@@ -3,15 +3,18 @@
 #pragma once
 #include "feeds/feed.cuh"
 
-// A word holds eight columns of one row, which is just what a lane needs.
+// A word holds eight columns of one row, which is just what a lane needs. For many tokens it takes one byte of
+// each word instead.
 template <class Tile, class X, class Decoder, int SPAN> struct GPTQFeed : ScaledFeed<Tile, X, Decoder, SPAN> {
     using Base = ScaledFeed<Tile, X, Decoder, SPAN>;
-    using Order = ZippedEights;
+    using Order = Either<Tile::HAS_MANY_TOKENS, Twos, ZippedEights>;
     static constexpr int LINES = Tile::COLUMNS / 8, PITCH = 4 * (Tile::ROWS + 8);
     static constexpr int STAGE_BYTES = LINES * PITCH, EXPONENT = Pairs<X>::UNIT;
 
     ColumnCopier<Tile::THREADS, LINES, Tile::ROWS / 4, PITCH, CHUNK> copier;
-    u32 own_offset = kept((Tile::k_warp() * STEP / 8 + Tile::member()) * PITCH + 4 * Base::local_row(0)), address;
+    u32 own_offset = kept(Tile::k_warp() * STEP / 8 * PITCH + 4 * Base::local_row(0) +
+                          Tile::member() * (Tile::HAS_MANY_TOKENS ? 1 : PITCH));
+    u32 address;
 
     DEVICE GPTQFeed(const typename Base::Context& context)
         : Base(context, Base::local_row),
@@ -29,8 +32,13 @@ template <class Tile, class X, class Decoder, int SPAN> struct GPTQFeed : Scaled
         this->read_scales(octet, row);
 #pragma unroll
         for (int i = 0; i < STEP_PAIRS; ++i) {
-            const u32 word = load_shared<u32>(address + i / 4 * 4 * PITCH + 32 * octet);
-            row.pairs[0][i] = Pairs<X>::from_nibbles(word, i % 4, zeros[i / 4]);
+            if constexpr (Tile::HAS_MANY_TOKENS) {
+                const u32 byte = load_shared<u8>(address + i * PITCH + 32 * octet);
+                row.pairs[0][i] = Pairs<X>::from_nibbles(byte * 0x1001, 0, zeros[i / 4]);
+            } else {
+                const u32 word = load_shared<u32>(address + i / 4 * 4 * PITCH + 32 * octet);
+                row.pairs[0][i] = Pairs<X>::from_nibbles(word, i % 4, zeros[i / 4]);
+            }
         }
     }
 };

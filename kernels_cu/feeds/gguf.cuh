@@ -89,11 +89,12 @@ template <class Tile, class X, class Decoder, int> struct Q4_0Feed : BlockFeed<T
     }
 };
 
-// These blocks are whole words.
-template <class Tile, class X, class Decoder, int> struct Q4_1Feed : BlockFeed<Tile, Decoder, 4> {
-    using Base = BlockFeed<Tile, Decoder, 4>;
+// These blocks are whole words, so for few tokens a lane reads one.
+template <class Tile, class X, class Decoder, int>
+struct Q4_1Feed : BlockFeed<Tile, Decoder, Tile::HAS_MANY_TOKENS ? 2 : 4> {
+    using Base = BlockFeed<Tile, Decoder, Tile::HAS_MANY_TOKENS ? 2 : 4>;
     using Base::Base;
-    using Order = ZippedFours;
+    using Order = Either<Tile::HAS_MANY_TOKENS, Twos, ZippedFours>;
     static constexpr int SPAN = 32, EXPONENT = Pairs<X>::UNIT;
     static constexpr bool HAS_OFFSETS = true;
 
@@ -102,7 +103,9 @@ template <class Tile, class X, class Decoder, int> struct Q4_1Feed : BlockFeed<T
         for (int chunk = 0; chunk < 4; ++chunk) {
             const Vector<f16, 2> both = {Base::template read<u32>(this->small_block(chunk), octet)};
             row.scales[0][chunk] = both[0], row.offsets[chunk] = both[1];
-            const u32 word = Base::template read<u32>(this->codes + chunk * Base::BYTES + 4, octet);
+            const u32 from = this->codes + chunk * Base::BYTES + 4;
+            const u32 word =
+                Tile::HAS_MANY_TOKENS ? Base::read_four(from, octet) : Base::template read<u32>(from, octet);
 #pragma unroll
             for (int i = 0; i < 4; ++i) row.pairs[0][4 * chunk + i % 2 * 2 + i / 2] = Pairs<X>::from_nibbles(word, i);
         }

@@ -27,15 +27,23 @@ struct ZippedEights : Eights {
     }
 };
 
-// 4m + (0, 2), (1, 3), (16, 18), (17, 19): the nibbles of a word of a GGUF block.
-struct ZippedFours {
+// 4m + (0, 1), (2, 3), (16, 17), (18, 19): bytes as `ldmatrix` deals them out.
+struct Fours {
     static constexpr int PADDING = 32;
 
     static DEVICE u32 token(u32 lane) { return lane / 4; }
     static DEVICE u32 offset(u32 lane) { return lane % 4 * 8; }
     static DEVICE Bytes<16> read(u32 from) {
         const Bytes<8> low = load_shared_bytes<8>(from), high = load_shared_bytes<8>(from + 32);
-        return zip_halves(low.word[0], low.word[1], high.word[0], high.word[1]);
+        return {low.word[0], low.word[1], high.word[0], high.word[1]};
+    }
+};
+
+// 4m + (0, 2), (1, 3), (16, 18), (17, 19): the nibbles of a word of a GGUF block.
+struct ZippedFours : Fours {
+    static DEVICE Bytes<16> read(u32 from) {
+        const Bytes<16> x = Fours::read(from);
+        return zip_halves(x.word[0], x.word[1], x.word[2], x.word[3]);
     }
 };
 

@@ -6,8 +6,10 @@
 // Stages LINES of the block's rows, of BITS for each column.
 template <class Tile, int BITS, int LINES = Tile::ROWS> struct CodeRows {
     static constexpr int ROW_BYTES = Tile::COLUMNS * BITS / 8;
-    static constexpr int PITCH = ROW_BYTES + 4 * BITS;  // what a quad reads at once, against bank conflicts
+    static constexpr int PITCH = ROW_BYTES + CHUNK;  // padded against bank conflicts
     static constexpr int STAGE_BYTES = LINES * PITCH;
+
+    using Order = Either<BITS == 4, Eights, Fours>;
 
     LineCopier<Tile::THREADS, LINES, ROW_BYTES, PITCH, ROW_BYTES % 256 ? 8 : 16> copier;
     u32 own_offset, address;
@@ -15,8 +17,7 @@ template <class Tile, int BITS, int LINES = Tile::ROWS> struct CodeRows {
     DEVICE CodeRows(const u8* data, const Share<Tile>& share)
         : copier([&](u32 line) { return data + share.row(line) * bytes_in(share.depth); }) {
         const u32 first_line = Tile::first_row() / (Tile::ROWS / LINES);
-        const u32 place = BITS == 4 ? Tile::lane() % 8 * PITCH + Tile::lane() / 8 * CHUNK
-                                    : Tile::quad() * PITCH + 8 * Tile::member();
+        const u32 place = Tile::lane() % 8 * PITCH + Tile::lane() / 8 * CHUNK;
         own_offset = kept(first_line * PITCH + bytes_in(Tile::k_warp() * STEP) + place);
     }
 
@@ -35,20 +36,15 @@ template <class Tile, int BITS, int LINES = Tile::ROWS> struct CodeRows {
         if constexpr (BITS == 4) {
             return load_matrices(from);
         } else {
-            Bytes<32> codes;
-#pragma unroll
-            for (int chunk = 0; chunk < 4; ++chunk) {
-                const Bytes<8> eight = load_shared_bytes<8>(from + 32 * chunk);
-                codes.word[2 * chunk] = eight.word[0], codes.word[2 * chunk + 1] = eight.word[1];
-            }
-            return codes;
+            const Bytes<16> a = load_matrices(from), b = load_matrices(from + 4 * CHUNK);
+            return {a.word[0], a.word[1], a.word[2], a.word[3], b.word[0], b.word[1], b.word[2], b.word[3]};
         }
     }
 };
 
 template <class Tile, class X, class Decoder, int SPAN, int BITS> struct RowFeed : ScaledFeed<Tile, X, Decoder, SPAN> {
     using Base = ScaledFeed<Tile, X, Decoder, SPAN>;
-    using Order = Eights;
+    using Order = typename CodeRows<Tile, BITS>::Order;
     static constexpr int STAGE_BYTES = CodeRows<Tile, BITS>::STAGE_BYTES;
 
     CodeRows<Tile, BITS> codes;
@@ -185,7 +181,7 @@ template <class Tile, class X, class Decoder, int> struct NVFP4Feed : Feed<Tile,
 // A byte holds one column of two rows, half of the matrix apart.
 template <class Tile, class X, class Decoder, int GROUP_SPAN> struct HQQFeed : Feed<Tile, Decoder> {
     using Base = Feed<Tile, Decoder>;
-    using Order = Eights;
+    using Order = Fours;
     using Fetch = ScaleFetch<Tile, typename Decoder::LoadedScale, GROUP_SPAN>;
     using P = Pairs<X>;
     static constexpr int SPAN = 0, STAGE_BYTES = CodeRows<Tile, 8, Tile::HALF>::STAGE_BYTES;
@@ -194,6 +190,7 @@ template <class Tile, class X, class Decoder, int GROUP_SPAN> struct HQQFeed : F
     CodeRows<Tile, 8, Tile::HALF> codes;
     Fetch ahead;
     typename Fetch::template Converted<u32> groups;  // the negated zero, and the scale
+    Bytes<32> bytes;
 
     DEVICE HQQFeed(const typename Base::Context& context)
         : Base(context), codes(context.data, context.share), ahead(context.share, local_row) {}
@@ -212,8 +209,8 @@ template <class Tile, class X, class Decoder, int GROUP_SPAN> struct HQQFeed : F
                       [](const auto& loaded) { return loaded.zero.bits ^ 0x8000 | u32(loaded.scale.bits) << 16; });
         fetch(column + Tile::COLUMNS);
     }
-    DEVICE void decode(int octet, RowStep<0>& row) const {
-        const Bytes<32> bytes = codes.read(octet / 2);
+    DEVICE void decode(int octet, RowStep<0>& row) {
+        if (octet % 2 == 0) bytes = codes.read(octet / 2);
         const int bit = octet % 2 ? 0 : 4;
         u32 group;
 #pragma unroll

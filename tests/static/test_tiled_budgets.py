@@ -14,9 +14,6 @@ from tests.static.test_budgets import blank_weight, named
 from tests.support.compare import BF16, F16
 from tests.support.feeds import feed_of
 
-# These feeds' columns come in an order that `ldmatrix` cannot give. Their 128-bit loads move as much at a time.
-WITHOUT_LDMATRIX = ("q4_1", "int8", "fp8", "gptq", "hqq")
-
 
 def check_loop(format, dtype, arch, tiling):
     kernel, _ = kernels.bind(tiled.plan_with(tiling, placeholder_product(format, 256, (4096, 4096), (dtype,) * 4)))
@@ -28,7 +25,7 @@ def check_loop(format, dtype, arch, tiling):
     assert len(loop) - 128 <= 8 * 128
     assert any("128" in name for name in named(loop, "LDGSTS"))
     assert named(loop, "LDS").count("LDS.128") + named(loop, "LDS").count("LDS.64") / 2 + len(named(loop, "LDSM")) >= 32
-    assert named(loop, "LDSM") or format.name in WITHOUT_LDMATRIX
+    assert named(loop, "LDSM")
     assert not [item.name for item in loop if item.opcode in ("I2F", "I2FP", "MUFU")]
     return len(loop) / 128 - 1
 
@@ -51,7 +48,8 @@ def check_conflicts(format, dtype, arch, tiling, monkeypatch):
         (formats.Int4(), BF16, 90, 4),
         (formats.NF4(), F16, 80, 4),
         (formats.Q8_0(), BF16, 80, 6),
-        (formats.Q4_1(), F16, 90, 8),  # the longest loop
+        (formats.GPTQ(), BF16, 90, 5),
+        (formats.Q4_1(), F16, 90, 8),
     ],
     ids=str,
 )

@@ -42,16 +42,20 @@ def batch_size(info: DeviceInfo, product: Product) -> int:
     return _tiling(info, product, feed_of(product)).tokens
 
 
+def fed(product: Product, feed: Feed) -> Struct:
+    decoder = product.decoder()
+    fields = decoder, reads_bytes(product.arrays["data"])
+    return Struct(f"Fed<{feed.name}, {feed.span}, {decoder.type}>", fields, f"feeds/{feed.staging}.cuh")
+
+
 def plan(info: DeviceInfo, product: Product) -> Launch:
-    feed, decoder = feed_of(product), product.decoder()
+    feed = feed_of(product)
     tiling = _tiling(info, product, feed)
     batches = product.batch_count(tiling.tokens)
-    fed_type = f"Fed<{feed.name}, {feed.span}, {decoder.type}>"
-    fed = Struct(fed_type, (decoder, reads_bytes(product.arrays["data"])), f"feeds/{feed.staging}.cuh")
     return Launch(
         "ops/matmul_streaming.cuh",
         f"matmul_streaming<Tiling<{', '.join(map(str, tiling))}>, {feed.stage_bytes(tiling.rows, tiling.columns)}>",
-        (fed, *product.operands(), np.uint32(product.depth), np.uint32(batches)),
+        (fed(product, feed), *product.operands(), np.uint32(product.depth), np.uint32(batches)),
         blocks=tiling.blocks(product.rows) * batches,
         threads=tiling.threads,
         shared_bytes=tiling.shared_bytes(feed, product.slots),

@@ -9,7 +9,6 @@ import numpy as np
 from cuquant._ops.matmul import streaming
 from cuquant._ops.matmul.product import Product
 from cuquant._ops.matmul.tilings import Tiling
-from cuquant._runtime.arguments import Struct, reads_bytes
 from cuquant._runtime.backend import DeviceInfo
 from cuquant._runtime.checks import ceil_div
 from cuquant._runtime.kernels import Launch, has_hopper_launches
@@ -90,16 +89,15 @@ def plan(info: DeviceInfo, product: Product) -> Launch:
 
 
 def plan_with(tiling: Tiling, product: Product) -> Launch:
-    feed, decoder = streaming.feed_of(product), product.decoder()
+    feed = streaming.feed_of(product)
     batches, row_tiles = product.batch_count(tiling.tokens), ceil_div(product.rows, tiling.rows)
     bands = ceil_div(batches, _BAND_TOKENS // tiling.tokens)
     band_batches = ceil_div(batches, bands)
-    fed_type = f"Fed<{feed.name}, {feed.span}, {decoder.type}>"
-    fed = Struct(fed_type, (decoder, reads_bytes(product.arrays["data"])), f"feeds/{feed.staging}.cuh")
+    sizes = map(np.uint32, (product.depth, batches, band_batches, row_tiles))
     return Launch(
         "ops/matmul_tiled.cuh",
         f"matmul_tiled<WideTiling<{', '.join(map(str, tiling))}>, {feed.stage_bytes(tiling.rows, tiling.columns)}>",
-        (fed, *product.operands(), *map(np.uint32, (product.depth, batches, band_batches, row_tiles))),
+        (streaming.fed(product, feed), *product.operands(), *sizes),
         blocks=tiling.blocks(product.rows) * band_batches * bands,
         threads=tiling.threads,
         shared_bytes=tiling.shared_bytes(feed, product.slots),

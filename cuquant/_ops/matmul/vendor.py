@@ -186,15 +186,9 @@ def _scratch(call: Call, size: int) -> Array:
     return _scratches[call]
 
 
-def _stream(call: Call, device: int) -> int:
-    if call._stream is None:
-        call._stream = call._join_streams(device)
-    return call._stream
-
-
 def multiply(call: Call, product: Product, slabs: Slabs) -> None:
     for step in steps(product, slabs, _scratch(call, slabs.scratch_bytes)):
         if isinstance(step, Gemm):
-            backend.active().gemm(step, _stream(call, step.out.device))
+            backend.active().gemm(step, call.stream)
         else:
             call.launch(step)
