@@ -25,7 +25,7 @@ def run(name, *arguments):
 
 @functools.cache
 def _ggml():
-    prefix = _program("llama-completion").resolve().parents[1]
+    prefix = _program("llama-simple").resolve().parents[1]
     libraries = sorted(prefix.glob("*/libggml-base.*"))
     assert libraries, f"llama.cpp's libggml-base is not under {prefix}"
     return ctypes.CDLL(str(libraries[0]))

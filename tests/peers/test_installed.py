@@ -20,4 +20,4 @@ def test_the_pinned_version_is_installed(package, pin):
 
 
 def test_llama_cpp_is_installed():
-    assert shutil.which("llama-completion"), "install llama.cpp, or micromamba so that `make test-peers` can"
+    assert shutil.which("llama-simple"), "install llama.cpp, or micromamba so that `make test-peers` can"

@@ -69,8 +69,8 @@ def source(rng, tmp_path, text):
 
 
 def recited(path, text):
-    greedily = ("--temp", 0, "-no-cnv", "--no-warmup", "-t", 1)
-    return llama_cpp.run("llama-completion", "-m", path, "-p", text[0], "-n", len(text) - 1, *greedily).strip()
+    """Greedily, from its first letter. llama-completion sometimes exits before it has printed everything."""
+    return llama_cpp.run("llama-simple", "-m", path, "-n", len(text) - 1, text[0]).strip().removeprefix("<s>")
 
 
 @pytest.mark.parametrize("format", FORMATS)
