@@ -29,7 +29,8 @@ def _at_least(x: Floats, lowest: float) -> _Doubles:
 
 
 def _times_sigmoid(x: _Doubles, z: _Doubles) -> Floats:
-    return (x / (1 + np.exp(-z))).astype(np.float32)
+    result: Floats = (x / (1 + np.exp(-z))).astype(np.float32)
+    return result
 
 
 @functools.cache

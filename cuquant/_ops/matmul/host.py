@@ -75,7 +75,7 @@ class _Batch:
                 span = first + part.start * depth, first + part.stop * depth
                 product.format.decode_into(self.arrays, product.shape, *span, weights[part].reshape(-1))
 
-        for_each(decode, row_slabs(*weights.shape, _SMALL_SLAB_VALUES))
+        for_each(decode, row_slabs(len(weights), depth, _SMALL_SLAB_VALUES))
         return weights
 
     def sums(self, rows: slice) -> Floats:
@@ -100,7 +100,7 @@ class _Batch:
         values = halves[0]
         if product.activation is not None:
             activate = activations.ON_HOST[product.activation]
-            for part in row_slabs(*values.shape, _EPILOGUE_VALUES):
+            for part in row_slabs(*as_matrix(values.shape), _EPILOGUE_VALUES):
                 values[part] = activate(*(half[part] for half in halves))
         if product.residual is not None:
             values += _lines(product.residual)[self.slots, columns].astype(np.float32, copy=False)
