@@ -16,7 +16,7 @@ from cuquant._checkpoint.convert_plan import Plan, Target
 from cuquant._checkpoint.errors import bad_file
 from cuquant._checkpoint.files import Container
 from cuquant._checkpoint.loading import Checkpoint
-from cuquant._checkpoint.writing import _SUFFIXES, Writer, container_for
+from cuquant._checkpoint.writing import SUFFIXES, Writer, container_for
 from cuquant.formats._base import Format
 
 _CONFIG, _INDEX = Path("config.json"), Path("model.safetensors.index.json")
@@ -28,7 +28,7 @@ _NOT_A_MODEL = {
 
 
 def _container(source: Checkpoint, destination: Path, target: Target) -> Container:
-    named = _SUFFIXES.get(destination.suffix.lower())
+    named = SUFFIXES.get(destination.suffix.lower())
     if not isinstance(target, Format):
         return named or ("gguf" if source._container == "gguf" else "safetensors")
     needed = container_for(target)
@@ -71,7 +71,7 @@ class Conversion:
         self._source, self._destination = source, destination
         self._folder = path if path.is_dir() else path.parent
         self._from_folder = source._container == "safetensors" and (path.is_dir() or source._index is not None)
-        names_a_file = destination.suffix.lower() in _SUFFIXES
+        names_a_file = destination.suffix.lower() in SUFFIXES
         self.makes_folder = self._from_folder and container == "safetensors" and not names_a_file
         self._has_config = self.makes_folder and bool(source._config.model)
         self._copied, self._left = sides.other_files(source, self._folder) if self.makes_folder else ([], [])

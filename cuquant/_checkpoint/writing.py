@@ -24,7 +24,7 @@ from cuquant._runtime.libraries import wrap
 from cuquant.formats._base import Format
 from cuquant.formats._qtensor import QTensor
 
-_SUFFIXES: dict[str, Container] = {".gguf": "gguf", ".safetensors": "safetensors", ".sft": "safetensors"}
+SUFFIXES: dict[str, Container] = {".gguf": "gguf", ".safetensors": "safetensors", ".sft": "safetensors"}
 
 
 def container_for(format: Format) -> Container | None:
@@ -219,7 +219,7 @@ def _container(path: Path, tensors: Mapping[str, Any]) -> Container:
             needs.setdefault(container, f"{name!r} is in {tensor.format}, which needs a {container} file")
     if len(needs) > 1:
         raise ValueError(f"GGUF types cannot share a file with other formats: {', and '.join(needs.values())}")
-    named = _SUFFIXES.get(path.suffix.lower())
+    named = SUFFIXES.get(path.suffix.lower())
     for container, reason in needs.items():
         if named not in (None, container):
             raise ValueError(f"{reason}, but path ends in {path.suffix}")
