@@ -12,13 +12,16 @@ OUT ?= gpu-check-output
 CHECK_PYTHON = $(or $(PYTHON),$(shell $(BIN)/python -c "import numpy" 2>/dev/null && echo $(BIN)/python),python3)
 switch = $(if $(filter-out 0,$(1)),$(2))
 
-.PHONY: bench test test-full test-peers lint kernels gpu-check gpu-wheels
+.PHONY: bench test budgets test-full test-peers lint kernels gpu-check gpu-wheels
 
 bench: $(VENV)/base.stamp
 	$(BIN)/python -m cuquant bench $(ARGS)
 
 test: $(VENV)/dev.stamp
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 $(ARGS)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --ignore tests/static $(ARGS)
+
+budgets: $(VENV)/dev.stamp
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 tests/static $(ARGS)
 
 # The whole product of the factors that `test` covers in pairs. It takes hours: ARGS="-k ..." runs a slice.
 test-full: $(VENV)/dev.stamp

@@ -23,6 +23,10 @@ from cuquant._runtime.backend import DeviceInfo
 from cuquant._runtime.copies import plan_copy
 from cuquant._runtime.dtypes import E4M3, E5M2, FLOATS, INDICES, INT8, INT32, INT64, UINT8
 from cuquant._runtime.kernels import Kernel, Launch
+from cuquant.bench.every_elementwise import elementwise_launches
+from cuquant.bench.every_epilogue import epilogue_launches
+from cuquant.bench.every_integer import integer_launches
+from cuquant.bench.every_tiled import tiled_launches
 from cuquant.bench.every_matmul import matmul_launches
 from cuquant.formats._base import FORMATS, Format, fitting_shape
 from cuquant.formats._dense import Dense
@@ -87,6 +91,10 @@ def every_kernel(info: DeviceInfo) -> list[Kernel]:
             common_launches(info, CORE_FORMATS, (), FLOATS),
             *itertools.starmap(_decoding, turns),
             matmul_launches(info, turns),
+            tiled_launches(info),
+            integer_launches(info),
+            epilogue_launches(info),
+            elementwise_launches(info),
             quantize_variants(placeholder),
             _rope(),
             _layout(),

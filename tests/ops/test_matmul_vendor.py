@@ -17,7 +17,8 @@ from cuquant._runtime.call import Call
 from cuquant._runtime.dtypes import INT32
 from cuquant.formats._dense import Dense
 from tests.emulator.gpu import DEVICES
-from tests.support import linear_checks, reference
+from tests.support import devices, linear_checks, reference, selection
+from tests.support import linear_factors as factors
 from tests.support.compare import BF16, F16, F32, FLOATS, assert_same
 from tests.support.samples import int4_weight, normal, quantized, small_integers
 
@@ -35,6 +36,45 @@ def gemms(device, monkeypatch):
     monkeypatch.setattr(routes, "vendor_slabs", vendor.slabs_of)
     monkeypatch.setattr(vendor, "SLAB_BYTES", 36 << 10)
     return calls
+
+
+def _with_each_level():
+    """This route with each level of the factors that `test_linear_pairs.py` pairs with the kernels' routes."""
+    others = (
+        devices.EMULATED,
+        FLOATS[::-1],
+        factors.TOKENS,
+        factors.ROWS,
+        factors.DEPTHS,
+        factors.LEADING,
+        factors.LAYOUTS,
+    )
+    for turn, format in enumerate([factors.FORMATS[0], *factors.FORMATS[::-1]]):
+        case = factors.Case(
+            format, *(levels[(turn + turn // 3 * place) % len(levels)] for place, levels in enumerate(others))
+        )
+        yield case._replace(tokens=case.tokens or 130)
+
+
+@pytest.mark.parametrize(
+    ("device", "case"),
+    [
+        pytest.param(name, case, id=f"{name}-{case}", marks=selection.marks(name))
+        for case in _with_each_level()
+        for name in (case.arch, "gpu")
+    ],
+    indirect=["device"],
+)
+def test_each_level_of_each_factor(device, rng, gemms, monkeypatch, case):
+    monkeypatch.setattr(vendor, "SLAB_BYTES", 256 << 10)
+    x, w, bias = case.operands(rng)
+    linear_checks.check(device, x, w, bias, layouts={"x": case.layout})
+    assert gemms
+
+
+def test_those_cases_have_every_level():
+    counts = [len(set(levels)) for levels in zip(*_with_each_level(), strict=True)]
+    assert counts == [len(factors.FORMATS), 3, 3, len(factors.TOKENS) - 1, 3, 3, 2, 3]
 
 
 @on_hopper

@@ -49,12 +49,15 @@ class Case(NamedTuple):
     def __str__(self):
         return "-".join(map(str, (getattr(self.format, "name", "dense"), *self[1:])))
 
-    def run(self, device, rng, x_scale=1.0, w_scale=1.0):
+    def operands(self, rng, x_scale=1.0, w_scale=1.0):
         shape = _shape(self.format, self.rows, self.depth)
         leading = BATCHED[self.tokens] if self.leading == "batched" else (self.tokens,)
         x = normal(rng, (*leading, shape[1]), self.dtype, x_scale)
         w = linear_checks.weight(rng, self.format, shape, self.dtype, w_scale)
-        bias = normal(rng, shape[0], self.dtype, x_scale * w_scale)
+        return x, w, normal(rng, shape[0], self.dtype, x_scale * w_scale)
+
+    def run(self, device, rng, *scales):
+        x, w, bias = self.operands(rng, *scales)
         before = len(device.launches)
         choose = tiled.choose_tiling
         with mock.patch.object(tiled, "choose_tiling", lambda info, *sizes: choose(_with_one_sm(info), *sizes)):
