@@ -44,8 +44,8 @@ def elementwise_launches(info: DeviceInfo) -> Iterator[Launch]:
         x, codes = placeholder(_WIDE, next(dtypes), offset=offset), placeholder(_WIDE, INT8, offset=offset // 4)
         yield plan_elementwise(elementwise.MULTIPLY, [Values(codes), Number(2)], x)
         yield plan_elementwise(elementwise.DIVIDE, [Values(x), Number(2)], codes)
-    for shape in ((64, 64), (63, 63), (64, 64), (64, 64), (64, 2, 2, 64), (8,) * 6, (2,) * 7, (2,) * 13):
-        source = permuted(placeholder(shape, next(dtypes)), range(len(shape))[::-1])
+    for lengths in ((64, 64), (63, 63), (64, 64), (64, 64), (64, 2, 2, 64), (8,) * 6, (2,) * 7, (2,) * 13):
+        source = permuted(placeholder(lengths, next(dtypes)), range(len(lengths))[::-1])
         yield plan_move(source, placeholder(source.shape, source.dtype))
     yield plan_move(placeholder(_WIDE, next(dtypes)), placeholder(_WIDE, next(dtypes)))
     yield plan_move(permuted(placeholder((64, 64), next(dtypes)), (1, 0)), placeholder((64, 64), next(dtypes)))

@@ -28,7 +28,7 @@ SWIGLU = Function("SwiGLU", activations.swiglu)
 
 
 def saturating_add(dtype: DType) -> Function:
-    largest = np.float32(ml_dtypes.finfo(dtype).max)
+    largest = np.float32(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call,unused-ignore]
     return Function("SaturatingAdd", lambda x, y: (x + y).clip(-largest, largest), (largest,))
 
 

@@ -109,7 +109,8 @@ class IndexedRows(Operand):
 
     def on_host(self, slab: Slab) -> NDArray[Any]:
         columns = _part(self.table.numpy(), (slice(None), slab[-1]))
-        return columns[_part(self.indices.numpy()[..., None], slab)[..., 0]]
+        rows: NDArray[Any] = columns[_part(self.indices.numpy()[..., None], slab)[..., 0]]
+        return rows
 
     def allows_runs(self, merged: tuple[Strides, ...]) -> bool:
         return merged[1][0] == 0
