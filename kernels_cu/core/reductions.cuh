@@ -11,6 +11,17 @@ template <int LANES> DEVICE f32 sum_over_lanes(f32 value) {
     return value;
 }
 
+// The value of the lane whose number differs from this one's in the bits of `distance`. T is made of whole words.
+template <class T> DEVICE T of_partner(T value, int distance) {
+    union {
+        T whole;
+        u32 word[sizeof(T) / 4];
+    } parts = {value};
+#pragma unroll
+    for (u32& word : parts.word) word = __shfl_xor_sync(0xffffffffu, word, distance);
+    return parts.whole;
+}
+
 // Every thread gets the values of its team of 2^log2_team neighbours, combined by a commutative function.
 // The whole block must call this together, and only once: nothing guards the shared memory for a second use.
 template <int THREADS, class T, class Combine> DEVICE T reduce_over_team(T value, u32 log2_team, Combine combine) {
@@ -18,7 +29,7 @@ template <int THREADS, class T, class Combine> DEVICE T reduce_over_team(T value
     const auto butterfly = [&](int most_lanes, u32 lanes) {
 #pragma unroll
         for (int distance = 1; distance < most_lanes; distance *= 2) {
-            if (distance < lanes) value = combine(value, __shfl_xor_sync(0xffffffffu, value, distance));
+            if (distance < lanes) value = combine(value, of_partner(value, distance));
         }
     };
     const u32 team = 1u << log2_team;

@@ -1,0 +1,212 @@
+// An array as slices, each of which is gathered into one statistic, and the two ways for threads to share them.
+//
+// Rows: a load is a run of RUN values of one slice, and a team of neighbouring threads takes the slice.
+// Columns: a load has one value from each of RUN neighbouring slices, and neighbouring threads take further slices.
+// Either way a thread issues RUNS loads before it uses the first. Slices too few to fill the card are cut into
+// pieces, a block for each, whose states a second launch merges. The order of all merges is fixed by the launch.
+#pragma once
+#include "core/divisor.cuh"
+#include "core/reductions.cuh"
+#include "core/vectors.cuh"
+
+// Each of these gives the offset, in values, of a position along none, one or two strides.
+struct Adjacent {
+    DEVICE i64 offset(i64 position) const { return position; }
+};
+
+struct OneAxis {
+    i64 stride;
+
+    DEVICE i64 offset(i64 position) const { return position * stride; }
+};
+
+struct TwoAxes {
+    Divisor inner;
+    i64 inner_stride, outer_stride;
+
+    DEVICE i64 offset(i64 position) const {
+        const Division place = inner.divide(position);
+        return place.quotient * outer_stride + place.remainder * inner_stride;
+    }
+};
+
+// The positions that one thread takes of its slice: `first`, and every 2^log2_step-th after it, below `stop`.
+struct Share {
+    i64 first, stop;
+    u32 log2_step;
+
+    DEVICE i64 position(i64 step) const { return first + (step << log2_step); }
+    DEVICE i64 steps() const { return first < stop ? ((stop - first - 1) >> log2_step) + 1 : 0; }
+};
+
+// What a thread loads at once. Only the first `runs` are there; the others are zeros.
+template <class T, int RUN, int RUNS> struct Batch {
+    Vector<T, RUN> run[RUNS];
+    int runs;
+
+    DEVICE f32 first() const { return run[0][0]; }
+    DEVICE int count() const { return runs * RUN; }
+
+    template <class Visit> DEVICE void each(Visit visit) const {
+#pragma unroll
+        for (int r = 0; r < RUNS; ++r) {
+            if (r >= runs) continue;
+#pragma unroll
+            for (int i = 0; i < RUN; ++i) visit(run[r][i]);
+        }
+    }
+
+    // The values of one of the RUN slices that the loads cross.
+    DEVICE Batch<f32, 1, RUNS> column(int i) const {
+        Batch<f32, 1, RUNS> values;
+#pragma unroll
+        for (int r = 0; r < RUNS; ++r) values.run[r] = {__float_as_uint(run[r][i])};
+        values.runs = runs;
+        return values;
+    }
+};
+
+template <class T, class Along> struct Slices {
+    const T* data;
+    TwoAxes starts;
+    i64 count;
+    Along along;
+    i64 length;
+
+    // From the slice that begins at offset `start`.
+    template <int RUN, int RUNS> DEVICE Batch<T, RUN, RUNS> load(i64 start, const Share& share, i64 step) const {
+        Batch<T, RUN, RUNS> batch = {{}, int(min(share.steps() - step, i64(RUNS)))};
+        const i64 first = share.position(step);
+#pragma unroll
+        for (int r = 0; r < RUNS; ++r) {
+            const T* from = data + start + along.offset(first + (r << share.log2_step));
+            if (r < batch.runs) batch.run[r] = load_vector<RUN>(from);
+        }
+        return batch;
+    }
+};
+
+// Blocks take the pieces of a tile of slices in turn. The pieces' states are stored as (pieces, slices).
+struct Split {
+    Divisor pieces;
+    i64 piece_length;
+    u32 log2_team;  // of the threads that share a piece
+
+    DEVICE Share share(i64 piece, i64 length, int member, int run) const {
+        const u32 log2_step = log2_team + (run >= 2) + (run >= 4) + (run >= 8);
+        return {piece * piece_length + member * run, min((piece + 1) * piece_length, length), log2_step};
+    }
+
+    // A member's part of the states of a slice's pieces.
+    template <class Statistic, class State>
+    DEVICE State merged(const Statistic& statistic, const State* of_slice, i64 slices, int member) const {
+        State state = statistic.none();
+#pragma unroll 1
+        for (int piece = member; piece < pieces.value; piece += 1 << log2_team) {
+            state = statistic.merge(state, of_slice[piece * slices]);
+        }
+        return state;
+    }
+};
+
+// A thread's place among rows. Teams past the last slice have an empty share, but stay for the shuffles.
+template <int THREADS, int RUN> struct InRow {
+    i64 slice, piece, start;
+    int member;
+    bool exists;
+    Share share;
+
+    template <class Slices> DEVICE InRow(const Slices& slices, const Split& split) {
+        const Division block = split.pieces.divide(blockIdx.x);
+        slice = block.quotient * (THREADS >> split.log2_team) + (threadIdx.x >> split.log2_team);
+        piece = block.remainder;
+        start = slices.starts.offset(slice);
+        member = threadIdx.x & ((1 << split.log2_team) - 1);
+        exists = slice < slices.count;
+        share = split.share(piece, exists ? slices.length : 0, member, RUN);
+    }
+
+    template <int RUNS, class Statistic, class Slices>
+    DEVICE auto gather(const Statistic& statistic, const Slices& slices) const {
+        auto state = statistic.none();
+#pragma unroll 1
+        for (i64 step = 0; step < share.steps(); step += RUNS) {
+            state = statistic.add(state, slices.template load<RUN, RUNS>(start, share, step));
+        }
+        return state;
+    }
+
+    // Every member gets the team's state. The whole block calls this, once.
+    template <class Statistic, class State>
+    static DEVICE State of_team(const Statistic& statistic, State state, const Split& split) {
+        const auto merge = [&](State a, State b) { return statistic.merge(a, b); };
+        return reduce_over_team<THREADS>(state, split.log2_team, merge);
+    }
+};
+
+// A thread's place among columns. Each stretch of neighbouring slices is counted as `padded` long, so that a
+// narrow tile never straddles two stretches.
+template <int THREADS, int RUN> struct InColumns {
+    Divisor padded;
+    i64 stretch, count, first_column, slice, piece, start;
+    int width, column, member;  // the tile's width and this thread's first column in it, in slices
+    bool exists;
+    Share share;
+
+    template <class Slices> DEVICE InColumns(const Slices& slices, const Split& split, Divisor padded)
+        : padded(padded), stretch(slices.starts.inner.value), count(slices.count) {
+        const Division block = split.pieces.divide(blockIdx.x);
+        const int lanes = THREADS >> split.log2_team;
+        width = lanes * RUN;
+        column = (threadIdx.x & (lanes - 1)) * RUN;
+        member = (threadIdx.x << split.log2_team) / THREADS;
+        first_column = block.quotient * width;
+        slice = slice_at(column);
+        piece = block.remainder;
+        start = slices.starts.offset(slice);
+        exists = slice < count;
+        share = split.share(piece, exists ? slices.length : 0, member, 1);
+    }
+
+    // `count` or more if the tile has no slice there.
+    DEVICE i64 slice_at(int tile_column) const {
+        const Division place = padded.divide(first_column + tile_column);
+        return place.remainder < stretch ? place.quotient * stretch + place.remainder : count;
+    }
+
+    template <int RUNS, class Statistic, class Slices, class State>
+    DEVICE void gather(const Statistic& statistic, const Slices& slices, State (&states)[RUN]) const {
+#pragma unroll
+        for (State& state : states) state = statistic.none();
+#pragma unroll 1
+        for (i64 step = 0; step < share.steps(); step += RUNS) {
+            const auto batch = slices.template load<RUN, RUNS>(start, share, step);
+#pragma unroll
+            for (int i = 0; i < RUN; ++i) states[i] = statistic.add(states[i], batch.column(i));
+        }
+    }
+
+    // The state of each column of the tile, in shared memory. The whole block calls this, once.
+    template <class Statistic, class State>
+    DEVICE const State* of_tile(const Statistic& statistic, const State (&states)[RUN]) const {
+        __shared__ State tile[THREADS * RUN];  // (team, width)
+#pragma unroll
+        for (int i = 0; i < RUN; ++i) tile[threadIdx.x * RUN + i] = states[i];
+        __syncthreads();
+#pragma unroll 1
+        for (int half = THREADS * RUN / 2; half >= width; half /= 2) {
+#pragma unroll 1
+            for (int i = threadIdx.x; i < half; i += THREADS) tile[i] = statistic.merge(tile[i], tile[i + half]);
+            __syncthreads();
+        }
+        return tile;
+    }
+
+    // Calls `visit(slice, state)` once in the block for each slice, with neighbouring slices in neighbouring threads.
+    template <class State, class Visit> DEVICE void each_slice(const State* tile, Visit visit) const {
+#pragma unroll 1
+        for (int i = threadIdx.x; i < width; i += THREADS) {
+            if (slice_at(i) < count) visit(slice_at(i), tile[i]);
+        }
+    }
+};
