@@ -17,6 +17,7 @@ from cuquant._runtime.arguments import Struct
 from cuquant._runtime.array import Array
 from cuquant._runtime.checks import round_up
 from cuquant._runtime.dtypes import DType, listed
+from cuquant.formats._cuts import Cut, Pieces
 from cuquant.formats._feeds import Feed
 from cuquant.formats._walks import Walk, in_order
 
@@ -132,6 +133,25 @@ class Format(ABC):
     def feed(self, arrays: Mapping[str, Array], shape: Shape, x: DType) -> Feed | None:
         """The streaming matmul's tuned way to read this weight for activations of dtype `x`, if there is one."""
         return None
+
+    def shard_block(self, shape: Shape) -> tuple[int, int]:
+        """The rows and columns of the blocks that `shard` must leave whole."""
+        return 1, self.granule(shape)
+
+    def shard(self, cut: Cut) -> tuple[Format, Pieces]:
+        """The format of one rank's part, and how to make its arrays. Raises ValueError if it cannot be cut so."""
+        cut.require_whole(*self.shard_block(cut.shape))
+        return self, pieces_by_shape(self, self, cut)
+
+
+def pieces_by_shape(whole: Format, part: Format, cut: Cut) -> Pieces:
+    """Each array is cut on the axis where a shard's is shorter."""
+    shorter, pieces = part.stored(cut.part), Pieces()
+    for name, stored in whole.stored(cut.shape).items():
+        for axis, (length, own) in enumerate(zip(stored.shape, shorter[name].shape, strict=True)):
+            if length != own:
+                pieces[name] = math.prod(stored.shape[:axis])
+    return pieces
 
 
 @functools.lru_cache(maxsize=1024)

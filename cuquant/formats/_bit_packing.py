@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -28,6 +29,11 @@ def padded(array: NDArray[Any], length: int) -> NDArray[Any]:
 def stream_words(count: int, bits: int) -> int:
     """The length of a bit stream: code `j` starts at bit `j * bits` of little-endian int32 words, and may straddle."""
     return ceil_div(count * bits, 32)
+
+
+def stream_period(bits: int) -> int:
+    """The fewest codes of a bit stream that fill whole words."""
+    return 32 // math.gcd(bits, 32)
 
 
 def _halvings(bits: int) -> Iterator[tuple[np.uint64, np.uint64, np.uint64]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -15,7 +15,8 @@ from cuquant._runtime.arguments import Constants, Struct, reads, scalar
 from cuquant._runtime.array import Array
 from cuquant._runtime.checks import ceil_div
 from cuquant._runtime.dtypes import FLOAT32, UINT8, DType
-from cuquant.formats._base import Floats, HostArrays, Shape, Stored, slabs
+from cuquant.formats._base import Floats, Format, HostArrays, Shape, Stored, slabs
+from cuquant.formats._cuts import Cut, Pieces
 from cuquant.formats._feeds import Feed, by_rows, scale_span
 from cuquant.formats._nibbles import look_up_columns, pack_nibbles, pair_table
 from cuquant.formats._rectangles import DecodedInPlace, scale_groups
@@ -129,6 +130,16 @@ class Blockwise(DecodedInPlace):
 
     def has_runs(self, shape: Shape, length: int) -> bool:
         return True
+
+    def shard(self, cut: Cut) -> tuple[Format, Pieces]:
+        cut.require_whole_runs(self.blocksize)
+        if not self.nested or cut.stretch % (self.blocksize * _NESTED_BLOCKSIZE) == 0:
+            return self, dict.fromkeys(("data", "scales", "nested_scales"), cut.lines)
+        # Coding the scales again would change them, so the shard holds them decoded.
+        nested = {name: cut.read(name) for name in cut.names if name != "data"}
+        with np.errstate(all="ignore"):
+            scales = self._scales(nested, 0, nested["scales"].size)
+        return replace(self, nested=False), {"data": cut.lines, "scales": cut.take(scales, cut.lines)}
 
 
 @dataclass(frozen=True)

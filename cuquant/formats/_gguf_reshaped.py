@@ -11,6 +11,7 @@ from cuquant._runtime.array import Array
 from cuquant._runtime.checks import round_up
 from cuquant._runtime.dtypes import UINT8
 from cuquant.formats._base import Floats, Format, HostArrays, Shape, Stored
+from cuquant.formats._cuts import Cut, Pieces
 from cuquant.formats._gguf_blocks import GGUFBlocks
 
 
@@ -45,6 +46,10 @@ class Reshaped(Format):
 
     def has_runs(self, shape: Shape, length: int) -> bool:
         return self.blocks.has_runs(self.blocks_shape(shape), length)
+
+    def shard(self, cut: Cut) -> tuple[Format, Pieces]:
+        cut.require_whole_runs(self.blocks.block_values)
+        return self, {"data": cut.lines}
 
     def table_bytes(self) -> int:
         return self.blocks.table_bytes()

@@ -14,7 +14,7 @@ from cuquant._runtime.array import Array
 from cuquant._runtime.checks import ceil_div
 from cuquant._runtime.dtypes import CUDA_NAMES, FLOATS, INT32, DType
 from cuquant.formats._base import HostArrays, Shape, Stored
-from cuquant.formats._bit_packing import Codes, stream_words, unpack_stream
+from cuquant.formats._bit_packing import Codes, stream_period, stream_words, unpack_stream
 from cuquant.formats._feeds import Feed
 from cuquant.formats._grouped import Grouped, Scales, integer_among
 from cuquant.formats._walks import Walk, by_row_octets, by_tiles
@@ -84,6 +84,9 @@ class GPTQ(Grouped):
     def walk(self, shape: Shape, run: int, runs: int) -> Walk:
         return by_tiles(shape[0], shape[1], run, runs)
 
+    def shard_block(self, shape: Shape) -> tuple[int, int]:
+        return stream_period(self.bits), stream_period(self.bits)
+
 
 def _awq_rows(words: NDArray[Any], rows: slice) -> Codes:
     """The nibbles of these rows of the weight, from an array `(anything, N / 8)`, as `(rows, anything)`."""
@@ -131,3 +134,6 @@ class AWQ(Grouped):
 
     def walk(self, shape: Shape, run: int, runs: int) -> Walk:
         return by_row_octets(shape[0], shape[1], run)
+
+    def shard_block(self, shape: Shape) -> tuple[int, int]:
+        return 8, 1

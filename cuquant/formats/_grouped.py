@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,8 +16,9 @@ from cuquant._runtime.arguments import Struct, reads
 from cuquant._runtime.array import Array
 from cuquant._runtime.checks import ceil_div
 from cuquant._runtime.dtypes import listed
-from cuquant.formats._base import Floats, HostArrays, Shape
+from cuquant.formats._base import Floats, Format, HostArrays, Shape, pieces_by_shape
 from cuquant.formats._bit_packing import Codes
+from cuquant.formats._cuts import Cut, Pieces
 from cuquant.formats._feeds import scale_span
 from cuquant.formats._rectangles import DecodedByRectangles, apply_to_groups, groups_of
 from cuquant.formats._sizes import group_length
@@ -87,6 +90,20 @@ class Grouped(DecodedByRectangles):
 
     def _span(self, arrays: Mapping[str, Array], shape: Shape) -> int | None:
         return None if "g_idx" in arrays else scale_span(shape[-1], self.group_size)
+
+    def shard(self, cut: Cut) -> tuple[Format, Pieces]:
+        """`shard_block` is what the words need, whatever the groups."""
+        rows, columns = self.shard_block(cut.shape)
+        if "g_idx" not in cut.names or not cut.divides_rows or self.group_size is None:
+            cut.require_whole(rows, math.lcm(columns, self.group_size or 1))
+            return self, pieces_by_shape(self, self, cut)
+        # Any column may be in any group, so a shard keeps them all. Its group size says only how many there are.
+        cut.require_whole(rows, columns)
+        groups = self.groups(cut.shape[-1])
+        part = replace(self, group_size=ceil_div(cut.part[-1], groups))  # type: ignore[type-var]
+        if part.groups(cut.part[-1]) != groups:
+            raise ValueError(f"with g_idx, each shard must have a multiple of {groups} columns, got {cut.part[-1]}")
+        return part, pieces_by_shape(self, part, cut)
 
     def has_runs(self, shape: Shape, length: int) -> bool:
         return shape[-1] % length == 0 and (self.group_size or 0) % length == 0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -17,6 +17,7 @@ from cuquant._runtime.checks import ceil_div
 from cuquant._runtime.dtypes import CUDA_NAMES, FLOATS, DType
 from cuquant.formats._base import Floats, Format, HostArrays, Shape, Stored, as_matrix
 from cuquant.formats._bit_packing import HQQ_BITS, hqq_word, pack_hqq, unpack_hqq
+from cuquant.formats._cuts import Cut, Pieces
 from cuquant.formats._feeds import Feed, scale_span
 from cuquant.formats._grouped import integer_among
 from cuquant.formats._hqq_encoder import Encoder
@@ -119,6 +120,25 @@ class HQQ(Format):
         if span is None or (self.bits, self.axis, len(shape), arrays["scales"].dtype) != (4, 1, 2, x) or shape[0] % 2:
             return None
         return Feed("HQQFeed", "rows", (8, 8), span, line_rows=2)
+
+    def _shard_groups(self, cut: Cut) -> tuple[HQQ, Pieces]:
+        if self.axis:
+            cut.require_whole_runs(self.group_size)
+            return self, {"scales": cut.lines, "zeros": cut.lines}
+        # A group's values lie far apart: either all in one shard, or equally many in each.
+        if cut.lines % self.group_size == 0:
+            return self, dict.fromkeys(("scales", "zeros"), cut.lines // self.group_size)
+        if self.group_size % (cut.lines * cut.world_size):
+            raise ValueError("each group must lie in one shard, or equally in all")
+        return replace(self, group_size=self.group_size // cut.world_size), {}
+
+    def shard(self, cut: Cut) -> tuple[Format, Pieces]:
+        part, pieces = self._shard_groups(cut)
+        stored = part.stored(cut.part)["data"]
+        codes = unpack_hqq(cut.read("data"), self.bits, 0, math.prod(cut.shape))
+        data = np.empty(math.prod(stored.shape), stored.dtypes[0])
+        pack_hqq(cut.take(codes, cut.lines), self.bits, data)
+        return part, pieces | {"data": data}
 
     def has_runs(self, shape: Shape, length: int) -> bool:
         return self._matrix(shape)[1] % length == 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -83,6 +84,9 @@ class Int4(DecodedByRectangles):
         data, scales, columns = arrays["data"], arrays["scales"], shape[-1]
         fields = (reads_bytes(data), reads(scales), np.int64(ceil_div(columns, 2)), np.int64(self._groups(columns)))
         return Struct(f"Int4<{self.group_size or 0}, {CUDA_NAMES[scales.dtype]}>", fields, "formats/int4.cuh")
+
+    def shard_block(self, shape: Shape) -> tuple[int, int]:
+        return 1, math.lcm(2, self.group_size or 1)
 
     def has_runs(self, shape: Shape, length: int) -> bool:
         return shape[-1] % length == 0 and (self.group_size or 0) % length == 0

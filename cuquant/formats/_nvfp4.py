@@ -14,7 +14,8 @@ from cuquant._runtime.arguments import Struct, boolean, reads_bytes, scalar
 from cuquant._runtime.array import Array
 from cuquant._runtime.checks import ceil_div, round_up
 from cuquant._runtime.dtypes import E4M3, FLOAT32, UINT8, DType, listed
-from cuquant.formats._base import Floats, HostArrays, Shape, Stored, as_matrix
+from cuquant.formats._base import Floats, Format, HostArrays, Shape, Stored, as_matrix
+from cuquant.formats._cuts import Cut, Pieces
 from cuquant.formats._feeds import Feed, by_rows, scale_span
 from cuquant.formats._nibbles import look_up_columns, pair_table
 from cuquant.formats._nvfp4_encoders import BLOCK, ENCODERS, encode
@@ -47,6 +48,13 @@ def _swizzled_index(rows: slice, blocks: int, touched: slice | None = None) -> N
     within_row = block // 4 * 512 + block % 4
     index: NDArray[np.intp] = row // 128 * 128 * round_up(blocks, 4) + row % 32 * 16 + row // 32 % 4 * 4 + within_row
     return index
+
+
+def _swizzled(scales: NDArray[Any]) -> NDArray[Any]:
+    rows, blocks = scales.shape
+    table = np.zeros((round_up(rows, 128), round_up(blocks, 4)), scales.dtype)
+    table.reshape(-1)[_swizzled_index(slice(0, rows), blocks)] = scales
+    return table
 
 
 class NVFP4Base(DecodedByRectangles):
@@ -91,6 +99,23 @@ class NVFP4Base(DecodedByRectangles):
 
     def feed(self, arrays: Mapping[str, Array], shape: Shape, x: DType) -> Feed | None:
         return by_rows("NVFP4Feed", 4, scale_span(shape[-1]), has_pair_table=True)
+
+    def shard_block(self, shape: Shape) -> tuple[int, int]:
+        return 1, BLOCK
+
+    def shard(self, cut: Cut) -> tuple[Format, Pieces]:
+        if not self.layout.swizzled:
+            return super().shard(cut)
+        cut.require_whole(1, BLOCK)
+        rows, blocks = cut.shape[0], ceil_div(cut.shape[1], BLOCK)
+        if rows % BLOCK == 0 and cut.part[cut.axis] % (4 * BLOCK if cut.divides_rows else 128) == 0:
+            return self, {"data": cut.lines, "scales": ceil_div(rows, 128) if cut.divides_rows else 1}
+        # The shard has other padding than the whole, and other tiles.
+        stored, own_rows = self.stored(cut.part), cut.part[0]
+        data = np.zeros(stored["data"].shape, np.uint8)
+        data[:own_rows] = cut.take(cut.read("data")[: rows * blocks * BLOCK // 2], cut.lines).reshape(own_rows, -1)
+        scales = cut.take(cut.read("scales")[_swizzled_index(slice(0, rows), blocks)], cut.lines)
+        return self, {"data": data, "scales": _swizzled(scales.reshape(own_rows, -1))}
 
     def has_runs(self, shape: Shape, length: int) -> bool:
         return shape[-1] % length == 0
@@ -143,11 +168,5 @@ class NVFP4(NVFP4Base):
         if self.layout.padded and any(length % BLOCK for length in matrix.shape):
             matrix = np.pad(matrix, [(0, -length % BLOCK) for length in matrix.shape])
         data, scales, global_scale = encode(matrix, ENCODERS[self.convention], high_first=self.layout.high_first)
-        if self.layout.swizzled:
-            rows, blocks = scales.shape
-            swizzled = np.zeros((round_up(rows, 128), round_up(blocks, 4)), E4M3)
-            swizzled.reshape(-1)[_swizzled_index(slice(0, rows), blocks)] = scales
-            scales = swizzled
-        else:
-            scales = scales.reshape(stored["scales"].shape)
+        scales = _swizzled(scales) if self.layout.swizzled else scales.reshape(stored["scales"].shape)
         return {"data": data.reshape(stored["data"].shape), "scales": scales, "global_scale": global_scale}

@@ -16,7 +16,7 @@ from cuquant._runtime.array import Array
 from cuquant._runtime.dtypes import CUDA_NAMES, FLOATS, INT32, DType
 from cuquant._runtime.threads import for_each
 from cuquant.formats._base import Floats, HostArrays, Shape, Stored, as_matrix, row_slabs
-from cuquant.formats._bit_packing import Codes, pack_stream, stream_words, unpack_stream
+from cuquant.formats._bit_packing import Codes, pack_stream, stream_period, stream_words, unpack_stream
 from cuquant.formats._feeds import Feed, by_rows
 from cuquant.formats._grouped import Grouped, Scales, integer_among
 from cuquant.formats._rectangles import apply_to_groups
@@ -125,6 +125,9 @@ class PackedInt(Grouped):
         if self.symmetric:
             return np.array([[self._middle]], np.uint8), scales
         return self._zeros_of(arrays["zeros"], shape, rows, groups), scales
+
+    def shard_block(self, shape: Shape) -> tuple[int, int]:
+        return 1 if self.symmetric else stream_period(self.bits), stream_period(self.bits)
 
     def feed(self, arrays: Mapping[str, Array], shape: Shape, x: DType) -> Feed | None:
         return by_rows("NibbleFeed", 4, self._span(arrays, shape)) if self.bits == 4 else None

@@ -18,6 +18,7 @@ from cuquant._runtime.dtypes import FLOAT32, FLOATS, DType, float_dtype, listed
 from cuquant._runtime.libraries import TORCH, wrap
 from cuquant.formats._base import Format, Shape, resolve, stored_arrays
 from cuquant.formats._dense import Dense
+from cuquant.formats._shards import checked_cut, shard_arrays
 
 
 class Weight:
@@ -122,6 +123,24 @@ class QTensor:
         moved = QTensor(self._format, self._shape, dtype=self._dtype, **arrays)
         moved._stored_dtypes = self._stored_dtypes
         return moved
+
+    def shard(self, rank: int, world_size: int, *, axis: int) -> QTensor:
+        """Part `rank` of `world_size` equal parts along `axis`: 0 for a matrix's rows, 1 for its columns.
+
+        It decodes to exactly those values, and lies on the same device. What is cut is copied, so the whole can be
+        freed. A cut through a block raises ValueError. HQQ's codes, and nested or swizzled scales that are cut within
+        their own blocks, are packed anew on the host, which waits for the device.
+        """
+        cut = checked_cut(self._shape, self._arrays, rank, world_size, axis)
+        if cut.world_size == 1:
+            return self
+        format, arrays = shard_arrays(self._format, self._arrays, cut)
+        part = QTensor(format, cut.part, dtype=self._dtype, **arrays)
+        part._stored_dtypes = {
+            name: self._stored_dtypes[name] if dtype.itemsize == 1 else dtype
+            for name, dtype in part._stored_dtypes.items()
+        }
+        return part
 
     def __repr__(self) -> str:
         return f"QTensor({self._format}, shape={self._shape}, dtype={self._dtype}, device={self.device!r})"

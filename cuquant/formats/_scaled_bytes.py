@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -133,6 +134,9 @@ class ScaledBytes(DecodedByRectangles):
         scales_type = f"TileScales<{rows.type}, {tile.columns or 0}, {CUDA_NAMES[scales.dtype]}>"
         tiles = Struct(scales_type, (reads(scales), row_scales, rows))
         return Struct(type.format(scales_type), (reads_bytes(arrays["data"]), np.int64(shape[-1]), tiles), header)
+
+    def shard_block(self, shape: Shape) -> tuple[int, int]:
+        return self.tile.rows or 1, math.lcm(self.tile.columns or 1, self.granule(shape))
 
     def has_runs(self, shape: Shape, length: int) -> bool:
         return shape[-1] % length == 0 and (self.tile.columns or 0) % length == 0
