@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+
+Replay: TypeAlias = Callable[[int], object]  # queues a graph on the current stream, given its handle; holds its memory
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,26 @@ class Backend(Protocol):
     def order_streams(self, first: int, then: int, device: int) -> None:
         """Make later work on `then` wait for the work now queued on `first`, without blocking the host."""
 
+    def using_stream(self, stream: int, device: int) -> AbstractContextManager[None]:
+        """Make another library's stream the calling thread's current one."""
+
+    def private_pool(self) -> AbstractContextManager[object]:
+        """The calling thread allocates from a new pool, whose memory nothing else gets while the pool is held."""
+
+    def record(self, work: Callable[[], None], device: int) -> Replay:
+        """Capture `work` as a graph, on a new stream and with a private pool."""
+
+    def is_recording(self, stream: int, device: int) -> bool: ...
+
+    def record_event(self, stream: int, device: int) -> Any:
+        """Queue a time stamp."""
+
+    def seconds_between(self, start: Any, stop: Any) -> float:
+        """Waits for `stop`."""
+
+    def release_memory(self) -> None:
+        """Free the pool's unused blocks, on the devices that `empty` or `upload` has used."""
+
     def compile(self, source: str, entry: str, options: tuple[str, ...], device: int) -> Any:
         """Return a handle that `launch` accepts for this device. Threads may call this at once."""
 
@@ -109,6 +131,10 @@ def active() -> Backend:
         from cuquant._runtime.cupy_backend import CupyBackend
 
         _active = CupyBackend()
+    return _active
+
+
+def if_started() -> Backend | None:
     return _active
 
 

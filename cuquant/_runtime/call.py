@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from cuquant._runtime import backend, kernels
+from cuquant._runtime import backend, kernels, observers
 from cuquant._runtime.array import Array
 from cuquant._runtime.backend import DeviceInfo
 from cuquant._runtime.copies import plan_copy
@@ -56,6 +56,9 @@ class Call:
         self._temporaries: list[Array] = []
         self._stream: int | None = None
         self._other_streams: set[int] = set()
+        self._observers = observers.current.get()
+        for observer in self._observers:
+            observer.began(self)
 
     @property
     def info(self) -> DeviceInfo:
@@ -125,6 +128,8 @@ class Call:
     def temporary(self, shape: tuple[int, ...], dtype: DType) -> Array:
         """A new packed array, held until the call ends so that the allocator cannot hand it out again meanwhile."""
         self._temporaries.append(self._first.library.empty(shape, dtype, self.device))
+        for observer in self._observers:
+            observer.allocated(self._temporaries[-1])
         return self._temporaries[-1]
 
     @property
@@ -132,6 +137,8 @@ class Call:
         assert self.device is not None
         if self._stream is None:
             self._stream = self._join_streams(self.device)
+            for observer in self._observers:
+                observer.launching(self, self._stream)
         return self._stream
 
     def launch(self, launch: kernels.Launch) -> None:
@@ -144,6 +151,8 @@ class Call:
             assert result.target is not None
             if result.array is not None and result.array is not result.target:
                 self._copy(result.target, result.array)
+        for observer in self._observers:
+            observer.finished(self, [array for result in self._results if (array := result.array or result.target)])
         for stream in self._other_streams:
             assert self._stream is not None
             assert self.device is not None

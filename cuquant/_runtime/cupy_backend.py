@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,13 +12,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cuquant._runtime import installation
-from cuquant._runtime.backend import DeviceInfo, Gemm, Geometry, Memory
+from cuquant._runtime.backend import DeviceInfo, Gemm, Geometry, Memory, Replay
 from cuquant._runtime.cublas import Cublas
 from cuquant._runtime.driver_launch import EarlyLauncher
 
 
 class _Stream(NamedTuple):
     ptr: int  # all that a CuPy launch reads of its stream
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.ptr
 
 
 @dataclass
@@ -31,6 +36,7 @@ class CupyBackend:
         self._runtime = self._cupy.cuda.runtime
         self._infos: dict[int, DeviceInfo] = {}
         self._cublas: dict[int, Cublas | None] = {}
+        self._pooled: set[int] = set()  # the devices allocated on
 
     def device_count(self) -> int:
         return int(self._runtime.getDeviceCount())
@@ -66,6 +72,55 @@ class CupyBackend:
             event = self._cupy.cuda.Event(disable_timing=True)
             self._runtime.eventRecord(event.ptr, first)
             self._runtime.streamWaitEvent(then, event.ptr)
+
+    @contextlib.contextmanager
+    def using_stream(self, stream: int, device: int) -> Iterator[None]:
+        with self._cupy.cuda.Device(device), self._cupy.cuda.Stream.from_external(_Stream(stream)):
+            yield
+
+    @contextlib.contextmanager
+    def private_pool(self) -> Iterator[object]:
+        pool = self._cupy.cuda.MemoryPool()
+        with self._cupy.cuda.using_allocator(pool.malloc):
+            yield pool
+
+    def record(self, work: Callable[[], None], device: int) -> Replay:
+        cuda = self._cupy.cuda
+        with cuda.Device(device), cuda.Stream(non_blocking=True) as stream, self.private_pool() as pool:
+            stream.begin_capture()  # in relaxed mode, which lets the pool grow
+            try:
+                work()
+            except BaseException:
+                with contextlib.suppress(RuntimeError):  # the first error says why the capture is lost
+                    stream.end_capture()
+                raise
+            graph = stream.end_capture()
+
+        def replay(stream: int, held: object = pool) -> None:
+            with cuda.Device(device):
+                graph.launch()
+
+        return replay
+
+    def is_recording(self, stream: int, device: int) -> bool:
+        with self._cupy.cuda.Device(device):
+            return bool(self._runtime.streamIsCapturing(stream))
+
+    def record_event(self, stream: int, device: int) -> Any:
+        with self._cupy.cuda.Device(device):
+            event = self._cupy.cuda.Event()
+            self._runtime.eventRecord(event.ptr, stream)
+        return event
+
+    def seconds_between(self, start: Any, stop: Any) -> float:
+        stop.synchronize()
+        return float(self._cupy.cuda.get_elapsed_time(start, stop)) / 1e3
+
+    def release_memory(self) -> None:
+        # On threads of their own, because returning to the caller's device could make a context there.
+        for device in sorted(self._pooled):
+            with ThreadPoolExecutor(1, initializer=self.use_device, initargs=(device,)) as thread:
+                thread.submit(self._cupy.get_default_memory_pool().free_all_blocks).result()
 
     def compile(self, source: str, entry: str, options: tuple[str, ...], device: int) -> _Function:
         with self._cupy.cuda.Device(device):
@@ -108,12 +163,13 @@ class CupyBackend:
             cublas.gemm(gemm, stream)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any], device: int) -> Any:
+        self._pooled.add(device)
         with self._cupy.cuda.Device(device):
             return self._cupy.empty(shape, dtype)
 
     def upload(self, array: NDArray[Any], device: int) -> Any:
+        copy = self.empty(array.shape, array.dtype, device)
         with self._cupy.cuda.Device(device):
-            copy = self._cupy.empty(array.shape, array.dtype)
             stream = self._cupy.cuda.get_current_stream()
             copy.data.copy_from_host_async(array.ctypes.data, array.nbytes, stream)
             stream.synchronize()

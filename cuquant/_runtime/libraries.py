@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 
 from cuquant._runtime import backend
 from cuquant._runtime.array import Array, Library, numpy_view, packed_strides
+from cuquant._runtime.backend import Replay
 from cuquant._runtime.dtypes import DType, storable
 
 _DLPACK_HOST = (1, 3)  # ordinary and pinned memory
@@ -47,6 +49,9 @@ class NativeLibrary:
     def mark_written(self, array: Array) -> None:
         pass
 
+    def record(self, work: Callable[[], None], device: int) -> Replay:
+        return backend.active().record(work, device)
+
 
 def _refuse_transforms(torch: Any, tensor: Any, name: str) -> None:
     """Torch cannot see our kernels, so a trace would record only the allocation of the result."""
@@ -75,6 +80,20 @@ class TorchLibrary:
         # Autograd then refuses a backward pass that needed the old values.
         if not array.owner.is_inference():
             sys.modules["torch"].autograd.graph.increment_version(array.owner)
+
+    def record(self, work: Callable[[], None], device: int) -> Replay:
+        """Torch's own graph, so that its allocator and generators take part. The backend's arrays follow it."""
+        cuda, active = sys.modules["torch"].cuda, backend.active()
+        with cuda.device(device):
+            graph, side = cuda.CUDAGraph(), cuda.Stream()
+            with (
+                cuda.stream(side),  # `graph` leaves its stream current if the capture fails
+                active.using_stream(side.cuda_stream, device),
+                active.private_pool() as pool,
+                cuda.graph(graph, stream=side, capture_error_mode="relaxed"),  # which lets that pool grow
+            ):
+                work()
+        return lambda stream, held=pool: graph.replay()  # type: ignore[misc]
 
     def from_numpy(self, values: NDArray[Any]) -> Any:
         """A copy as a CPU tensor. `torch.from_numpy` knows neither bfloat16 nor float8."""

@@ -2,10 +2,11 @@
 
 from tests.emulator.arrays import DeviceArray
 from tests.emulator.counters import Counters
-from tests.emulator.errors import EmulatorError, KernelFault, LaunchError, UnsupportedPtx
+from tests.emulator.errors import CaptureError, EmulatorError, KernelFault, LaunchError, UnsupportedPtx
 from tests.emulator.gpu import EmulatedGpu, Launch, emulated_gpu
 
 __all__ = [
+    "CaptureError",
     "Counters",
     "DeviceArray",
     "EmulatedGpu",

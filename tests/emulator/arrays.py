@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -38,22 +39,26 @@ class DeviceArray:
 
     def _viewing(self, elements: Array) -> DeviceArray:
         if elements.size and not np.may_share_memory(elements, self._allocation.data):
-            return self._gpu.asarray(elements, device=self.device)  # NumPy had to copy, as CuPy would
+            return self.copy().reshape(elements.shape)  # NumPy had to copy, as CuPy would
         return DeviceArray(self._gpu, self._allocation, elements)
 
     def get(self) -> Array:
+        self._gpu.synchronize("a copy to the host")
         return self._elements.copy()
 
     def set(self, values: Array) -> None:
         if values.shape != self.shape or values.dtype != self.dtype:
             raise ValueError(f"cannot set {self!r} from {values.dtype} of shape {values.shape}")
+        self._gpu.synchronize("a copy from the host")
         self._elements[...] = values
 
     def fill(self, value: Any) -> None:
-        self._elements[...] = value
+        self[...] = value
 
     def copy(self) -> DeviceArray:
-        return self._gpu.asarray(self._elements, device=self.device)
+        copy = self._gpu.zeros(self.shape, self.dtype, self.device)
+        copy[...] = self
+        return copy
 
     def view(self, dtype: Any) -> DeviceArray:
         return self._viewing(self._elements.view(dtype))
@@ -81,7 +86,11 @@ class DeviceArray:
         return self._viewing(self._elements[key])
 
     def __setitem__(self, key: Any, values: Any) -> None:
-        self._elements[key] = values._elements if isinstance(values, DeviceArray) else values
+        if isinstance(values, DeviceArray):
+            values = values._elements
+        elif np.ndim(values):
+            self._gpu.synchronize("a copy from the host")
+        self._gpu.queue(functools.partial(self._elements.__setitem__, key, values), self.device)
 
     def __len__(self) -> int:
         return len(self._elements)

@@ -15,6 +15,10 @@ class LaunchError(EmulatorError):
     """The geometry or the arguments do not fit the kernel or the device."""
 
 
+class CaptureError(EmulatorError):
+    """Something that a graph cannot hold was done while a stream was being captured."""
+
+
 class KernelFault(EmulatorError):
     """A running kernel did something undefined. `kind` is one of the names in docs/emulator.md."""
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import itertools
 import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,12 +15,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cuquant._runtime import backend
-from cuquant._runtime.backend import DeviceInfo, Gemm, Geometry, Memory
+from cuquant._runtime.backend import DeviceInfo, Gemm, Geometry, Memory, Replay
 from tests.emulator import compiler, launching, scheduler
 from tests.emulator.arrays import LEGACY_STREAM, Capsule, DeviceArray
 from tests.emulator.batch import Grid
 from tests.emulator.counters import Counters
 from tests.emulator.errors import EmulatorError, LaunchError
+from tests.emulator.graphs import Graph
 from tests.emulator.memory import Allocation, allocation_at
 from tests.emulator.program import Program
 from tests.emulator.values import Array
@@ -70,6 +73,7 @@ class _Current(threading.local):
     def __init__(self) -> None:
         self.device = 0
         self.streams: dict[int, int] = {}
+        self.pool: list[Allocation] | None = None
 
 
 @contextmanager
@@ -101,8 +105,15 @@ def _elements(memory: Memory, device: int) -> Array:
     return np.ndarray(memory.shape, memory.dtype, buffer, offset, memory.strides)
 
 
+def _multiply(gemm: Gemm) -> None:
+    x, w, out, workspace = (_elements(memory, gemm.out.device) for memory in gemm)
+    workspace[:] = 0xFF
+    with np.errstate(all="ignore"):
+        out[:] = (x.astype(np.float32) @ w.astype(np.float32).T).astype(out.dtype)
+
+
 class EmulatedGpu:
-    """Every launch runs to its end before `launch` returns."""
+    """Every launch runs to its end before `launch` returns, unless its stream is being captured."""
 
     def __init__(self, info: DeviceInfo, devices: int = 1) -> None:
         self.info = info
@@ -110,6 +121,11 @@ class EmulatedGpu:
         self.gemms: list[tuple[Gemm, int]] = []  # each with its stream
         self.is_gemm_installed = True
         self.stream_orderings: list[StreamOrdering] = []
+        self.replays: list[int] = []  # the stream of each
+        self.releases = 0
+        self._graphs: dict[int, Graph] = {}  # being captured, by stream
+        self._new_streams = itertools.count(1 << 20)
+        self._steps_run = 0
         self._devices = devices
         self._current = _Current()
         self._counting = False
@@ -128,7 +144,10 @@ class EmulatedGpu:
         return array
 
     def zeros(self, shape: int | Sequence[int], dtype: Any = np.float32, device: int | None = None) -> DeviceArray:
-        return self._allocate(shape, dtype, device, poison=False)
+        array = self._allocate(shape, dtype, device, poison=False)
+        if self.is_recording(self.current_stream(array.device), array.device):
+            array.fill(0)
+        return array
 
     def broadcast_to(self, array: DeviceArray, shape: tuple[int, ...]) -> DeviceArray:
         return array.broadcast_to(shape)
@@ -148,6 +167,21 @@ class EmulatedGpu:
         """Run only these blocks, or `blocks(block_count)`, with their clusters. Negatives count from the end."""
         fixed = [] if callable(blocks) else list(blocks)
         return _setting(self, "_chosen", blocks if callable(blocks) else lambda count: fixed)
+
+    def synchronize(self, what: str = "waiting for the device") -> None:
+        """All work has run already, so this only fails the calling thread's capture."""
+        for stream in self._current.streams.values():
+            if stream in self._graphs:
+                raise self._graphs[stream].refuse(what)
+
+    def queue(self, step: Callable[[], object], device: int, stream: int | None = None) -> None:
+        """Run it now, or add it to the stream's capture."""
+        graph = self._graphs.get(self.current_stream(device) if stream is None else stream)
+        if graph is None:
+            self._steps_run += 1
+            step()
+        else:
+            graph.steps.append(step)
 
     def load_ptx(self, ptx: str, entry: str, device: int = 0) -> Function:
         """Like `compile`, for PTX from elsewhere."""
@@ -172,7 +206,54 @@ class EmulatedGpu:
         return self._current.streams.get(self._existing(device), 0)
 
     def order_streams(self, first: int, then: int, device: int) -> None:
+        if graph := self._graphs.get(first) or self._graphs.get(then):
+            raise graph.refuse("ordering it with another stream")
         self.stream_orderings.append(StreamOrdering(first, then, self._existing(device)))
+
+    def using_stream(self, stream: int, device: int) -> AbstractContextManager[None]:
+        return _setting(self._current, "streams", self._current.streams | {self._existing(device): stream})
+
+    @contextmanager
+    def private_pool(self) -> Iterator[object]:
+        with _setting(self._current, "pool", []):
+            yield self._current.pool
+
+    def record(self, work: Callable[[], None], device: int) -> Replay:
+        side, graph = next(self._new_streams), Graph()
+        self._graphs[side] = graph
+        try:
+            with self.device(device), self.using_stream(side, device), _setting(self._current, "pool", graph.pool):
+                work()
+        finally:
+            del self._graphs[side]
+        if graph.fault is not None:
+            raise graph.fault
+
+        def replay(stream: int) -> None:
+            if stream in self._graphs:
+                raise self._graphs[stream].refuse("launching a graph")
+            self.replays.append(stream)
+            for step in graph.steps:
+                self.queue(step, device, stream)
+
+        return replay
+
+    def is_recording(self, stream: int, device: int) -> bool:
+        return stream in self._graphs
+
+    def record_event(self, stream: int, device: int) -> int:
+        if stream in self._graphs:
+            raise self._graphs[stream].refuse("timing")
+        return self._steps_run
+
+    def seconds_between(self, start: int, stop: int) -> float:
+        """The clock counts a microsecond for each launch or copy, whatever its size."""
+        self.synchronize()
+        return (stop - start) * 1e-6
+
+    def release_memory(self) -> None:
+        self.synchronize("freeing memory")
+        self.releases += 1
 
     def compile(self, source: str, entry: str, options: tuple[str, ...], device: int) -> Function:
         program = compiler.program_from_source(source, entry, options, self.info.arch)
@@ -202,23 +283,22 @@ class EmulatedGpu:
         self.launches.append(
             Launch(entry, function.source, function.options, geometry, tuple(arguments), device, stream, grid.counters)
         )
-        scheduler.run(program, grid, self._blocks_to_run(geometry.blocks, program.cluster))
+        blocks = self._blocks_to_run(geometry.blocks, program.cluster)
+        self.queue(functools.partial(scheduler.run, program, grid, blocks), device, stream)
 
     def has_gemm(self, device: int) -> bool:
         self._existing(device)
         return self.is_gemm_installed
 
     def gemm(self, gemm: Gemm, stream: int) -> None:
-        x, w, out, workspace = (_elements(memory, gemm.out.device) for memory in gemm)
+        x, w, out, _ = (_elements(memory, gemm.out.device) for memory in gemm)
         has_kernel = x.dtype == w.dtype and out.dtype in (x.dtype, np.float32) and self.is_gemm_installed
         if not has_kernel or (x.dtype.name == "bfloat16" and self.info.arch < 80):
             raise LaunchError(f"{self.info.name} has no GEMM of {x.dtype} and {w.dtype} into {out.dtype}")
         if gemm.workspace.pointer % 256 or np.may_share_memory(out, x) or np.may_share_memory(out, w):
             raise LaunchError("a GEMM's workspace is misaligned, or its result overlaps an operand")
         self.gemms.append((gemm, stream))
-        workspace[:] = 0xFF
-        with np.errstate(all="ignore"):
-            out[:] = (x.astype(np.float32) @ w.astype(np.float32).T).astype(out.dtype)
+        self.queue(functools.partial(_multiply, gemm), gemm.out.device, stream)
 
     def empty(self, shape: int | Sequence[int], dtype: Any = np.float32, device: int | None = None) -> DeviceArray:
         _require_cupy_dtype(dtype)
@@ -262,6 +342,8 @@ class EmulatedGpu:
         sizes = tuple(map(int, shape)) if isinstance(shape, Sequence) else (int(shape),)
         size = math.prod(sizes) * np.dtype(dtype).itemsize
         allocation = Allocation(size, self._current.device if device is None else self._existing(device))
+        if self._current.pool is not None:
+            self._current.pool.append(allocation)
         if poison and size <= POISON_LIMIT:
             allocation.data[:] = 0xFF
         return DeviceArray(self, allocation, allocation.data[:size].view(dtype).reshape(sizes))

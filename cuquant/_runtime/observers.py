@@ -1,0 +1,41 @@
+"""The one hook into every op, for `profile` and `capture`. With no observer it costs a look-up for each call."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from cuquant._runtime.array import Array
+    from cuquant._runtime.call import Call
+
+
+class Observer:
+    """Is told of each `Call`'s steps. A call that fails never finishes."""
+
+    def began(self, call: Call) -> None:
+        """Its inputs are known."""
+
+    def allocated(self, array: Array) -> None:
+        """It is a result or scratch."""
+
+    def launching(self, call: Call, stream: int) -> None:
+        """Its first work on a device comes next."""
+
+    def finished(self, call: Call, results: Sequence[Array]) -> None:
+        """All its work is queued."""
+
+
+current: ContextVar[tuple[Observer, ...]] = ContextVar("observers", default=())
+
+
+@contextmanager
+def observed_by(*observers: Observer) -> Iterator[None]:
+    """These take the place of the calling thread's observers."""
+    token = current.set(observers)
+    try:
+        yield
+    finally:
+        current.reset(token)
