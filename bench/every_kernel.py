@@ -26,8 +26,9 @@ from cuquant._runtime.kernels import Kernel, Launch
 from cuquant.bench.every_elementwise import elementwise_launches
 from cuquant.bench.every_epilogue import epilogue_launches
 from cuquant.bench.every_integer import integer_launches
-from cuquant.bench.every_tiled import tiled_launches
 from cuquant.bench.every_matmul import matmul_launches
+from cuquant.bench.every_reduction import reduction_launches
+from cuquant.bench.every_tiled import tiled_launches
 from cuquant.formats._base import FORMATS, Format, fitting_shape
 from cuquant.formats._dense import Dense
 
@@ -95,6 +96,7 @@ def every_kernel(info: DeviceInfo) -> list[Kernel]:
             integer_launches(info),
             epilogue_launches(info),
             elementwise_launches(info),
+            reduction_launches(info),
             quantize_variants(placeholder),
             _rope(),
             _layout(),

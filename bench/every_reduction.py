@@ -5,12 +5,12 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
-from cuquant._ops.matmul.chunks import broadcast
 from cuquant._ops.norms_launch import Modulation, plan_group_norm, plan_rms_norm, plan_softmax
 from cuquant._ops.reductions import REDUCTIONS
 from cuquant._ops.reductions_launch import plan_reduction
 from cuquant._ops.slices import slices_of
 from cuquant._ops.variants import placeholder
+from cuquant._runtime.array import broadcast
 from cuquant._runtime.backend import DeviceInfo
 from cuquant._runtime.dtypes import FLOAT32, FLOATS, INDICES, DType
 from cuquant._runtime.kernels import Launch

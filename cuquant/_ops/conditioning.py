@@ -22,7 +22,7 @@ GATE_ADD = Function("GateAdd", lambda x, y, gate: x + y * gate)
 HIDE = Function("Hide", lambda x, hidden: np.where(hidden, np.float32(-np.inf), x))
 
 
-def _require_rows_for(shape: Shape, tables: Mapping[str, Array], indices: Array) -> None:
+def require_rows_for(shape: Shape, tables: Mapping[str, Array], indices: Array) -> None:
     if not shape:
         raise ValueError("x must have rows for indices to go with, got shape ()")
     for name, table in tables.items():
@@ -44,7 +44,7 @@ def _conditioned(
     operands: list[Operand] = [Values(array) for array in plain.values()]
     call = Call({**arrays, "indices": chosen})
     if chosen is not None:
-        _require_rows_for(shape, tables, chosen)
+        require_rows_for(shape, tables, chosen)
         for name, table in tables.items():
             if call.device is None:
                 require_in_range(chosen.numpy(), "indices", table.shape[0], f"{name}'s rows")

@@ -77,13 +77,6 @@ def _moved_result(call: Call, first: Array, shape: Shape, dtype: Any, out: Any) 
     return call.result(shape, first.dtype, dtype, out, allowed=FLOATS if first.dtype in FLOATS else (first.dtype,))
 
 
-def _axis_of(value: Any, name: str, count: int) -> int:
-    axis = checks.integer(value, name)
-    if not -count <= axis < count:
-        raise ValueError(f"{name} must be at least {-count} and below {count}, the number of axes, got {axis}")
-    return axis % count
-
-
 def cast(x: Any, *, scale: float = 1.0, dtype: Any = None, out: Any = None) -> Any:
     """A copy of `x`, a float or int8 array of any strides, in `dtype` or into `out`.
 
@@ -113,7 +106,7 @@ def transpose(x: Any, *, axes: Sequence[int] | None = None, dtype: Any = None, o
     count = len(source.shape)
     if axes is not None and not isinstance(axes, Iterable):
         raise TypeError(f"axes must be a sequence of integers, got {axes!r}")
-    order = list(range(count))[::-1] if axes is None else [_axis_of(axis, "each of axes", count) for axis in axes]
+    order = list(range(count))[::-1] if axes is None else [checks.axis(axis, "each of axes", count) for axis in axes]
     if sorted(order) != list(range(count)):
         raise ValueError(f"axes must name each of x's {count} axes once, got {axes}")
     call, view = Call({"x": source}), permuted(source, order)
@@ -132,7 +125,7 @@ def concatenate(arrays: Sequence[Any], *, axis: int = 0, dtype: Any = None, out:
         raise ValueError("arrays must hold at least one array, got none")
     parts = {f"arrays[{index}]": wrap(array, f"arrays[{index}]") for index, array in enumerate(arrays)}
     first = parts["arrays[0]"].require_dtype("arrays[0]", _MOVABLE)
-    axis = _axis_of(axis, "axis", len(first.shape))
+    axis = checks.axis(axis, "axis", len(first.shape))
     before, after = first.shape[:axis], first.shape[axis + 1 :]
     for name, part in parts.items():
         part.require_dtype(name, FLOATS if first.dtype in FLOATS else (first.dtype,))

@@ -11,12 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cuquant._ops import activations
-from cuquant._ops.conditioning import _require_rows_for
+from cuquant._ops.conditioning import require_rows_for
 from cuquant._ops.elementwise_apply import broadcast_shape
 from cuquant._ops.elementwise_axes import has_whole_strides
 from cuquant._ops.embedding import require_in_range
-from cuquant._ops.layout import _axis_of
-from cuquant._ops.matmul.chunks import broadcast
 from cuquant._ops.norms_launch import (
     Modulation,
     group_axes,
@@ -28,7 +26,7 @@ from cuquant._ops.norms_launch import (
 )
 from cuquant._ops.slices_host import EXPONENTIALS, MOMENTS, SUM_OF_SQUARES, Slab, State, normalize_on_host
 from cuquant._runtime import checks
-from cuquant._runtime.array import Array, packed_strides
+from cuquant._runtime.array import Array, broadcast, packed_strides
 from cuquant._runtime.call import Call
 from cuquant._runtime.dtypes import FLOATS, INDICES
 from cuquant._runtime.kernels import Launch
@@ -75,7 +73,7 @@ def softmax(x: Any, *, axis: int = -1, dtype: Any = None, out: Any = None) -> An
     A slice that is all minus infinity gives zeros. One that has a NaN or plus infinity gives NaN.
     """
     source = _checked_rows(x)
-    axis, call = _axis_of(axis, "axis", len(source.shape)), Call({"x": source})
+    axis, call = checks.axis(axis, "axis", len(source.shape)), Call({"x": source})
     target = call.target(call.result(source.shape, source.dtype, dtype, out), in_place_of="x")
     if target.size and call.device is None:
         normalize_on_host(EXPONENTIALS, _softmax_of, source.numpy(), (axis,), target.numpy())
@@ -166,7 +164,7 @@ def rms_modulate(
         source = broadcast(source, shape)
         scales, shifts = (broadcast(table, shape) for table in tables.values())
     else:
-        _require_rows_for(source.shape, tables, chosen)
+        require_rows_for(source.shape, tables, chosen)
         for name, table in tables.items():
             if call.device is None:
                 require_in_range(chosen.numpy(), "indices", table.shape[0], f"{name}'s rows")

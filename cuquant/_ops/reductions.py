@@ -12,7 +12,6 @@ import numpy as np
 
 from cuquant._ops import slices_host
 from cuquant._ops.elementwise_axes import permuted
-from cuquant._ops.layout import _axis_of
 from cuquant._ops.reductions_launch import Reduction, plan_reduction
 from cuquant._ops.slices import Slices, other_axes, slices_of
 from cuquant._runtime import checks
@@ -43,7 +42,7 @@ REDUCTIONS = {
 def _checked_axes(axis: Any, count: int) -> tuple[int, ...]:
     if axis is None:
         return tuple(range(count))
-    axes = [_axis_of(one, "axis", count) for one in (axis if isinstance(axis, tuple | list) else [axis])]
+    axes = [checks.axis(one, "axis", count) for one in (axis if isinstance(axis, tuple | list) else [axis])]
     if len(set(axes)) < len(axes):
         raise ValueError(f"axis must name no axis twice, got {axis}")
     return tuple(sorted(axes))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any, NamedTuple, Protocol
 
@@ -145,6 +145,15 @@ class Array:
     def _outline(self) -> NDArray[Any]:
         """The same addresses as a NumPy array, for its overlap solver. It must never be read."""
         return numpy_view(self.pointer, self.shape, self.strides, self.dtype, None)
+
+
+def broadcast(array: Array, shape: tuple[int, ...]) -> Array:
+    """A view of an array whose shape broadcasts to `shape`."""
+    if array.shape == shape:
+        return array
+    strides = (0 if length == 1 else stride for length, stride in zip(array.shape, array.strides, strict=True))
+    host = None if array.host is None else np.broadcast_to(array.host, shape)
+    return replace(array, shape=shape, strides=(*(0,) * (len(shape) - len(array.shape)), *strides), host=host)
 
 
 def numpy_view(

@@ -17,10 +17,17 @@ def integer(value: Any, name: str, *, minimum: int | None = None) -> int:
     return int(value)
 
 
+def axis(value: Any, name: str, count: int) -> int:
+    index = integer(value, name)
+    if not -count <= index < count:
+        raise ValueError(f"{name} must be at least {-count} and below {count}, the number of axes, got {index}")
+    return index % count
+
+
 def finite_number(value: Any, name: str) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, got {value!r}")
-    if not abs(float(value)) <= _LARGEST_FLOAT32:
+    if not abs(value if isinstance(value, int) else float(value)) <= _LARGEST_FLOAT32:
         raise ValueError(f"{name} must be finite in float32, got {value}")
     return float(value)
 

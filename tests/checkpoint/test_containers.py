@@ -6,7 +6,6 @@ import os
 import pickle
 import struct
 import sys
-import tracemalloc
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,6 +20,7 @@ from tests.checkpoint.files import assert_refused, layer, raw_safetensors, write
 from tests.support import vectors
 from tests.support.compare import BF16, F16, F32, assert_same
 from tests.support.devices import ONE_OF_EACH
+from tests.support.memory import traced
 from tests.support.samples import normal
 
 ONES = np.ones((2, 4), F32)
@@ -214,12 +214,9 @@ BAD_BYTES = {
 @pytest.mark.parametrize("cause", BAD_BYTES)
 def test_a_bad_header_is_refused_before_it_costs_memory(cause, tmp_path):
     (tmp_path / "bad").write_bytes(BAD_BYTES[cause])
-    tracemalloc.start()
-    try:
+    with traced() as peak_so_far:
         assert_refused(tmp_path / "bad", "bad", cause)
-        assert tracemalloc.get_traced_memory()[1] < 1 << 20
-    finally:
-        tracemalloc.stop()
+        assert peak_so_far() < 1 << 20
 
 
 def test_names_print_as_plain_text(tmp_path):

@@ -1,7 +1,6 @@
 """`save`: the peers' names and bytes, other readers, round trips, and failures."""
 
 import json
-import tracemalloc
 
 import gguf
 import numpy as np
@@ -16,6 +15,7 @@ from tests.checkpoint.files import layer, quantization_of, write_json, write_mod
 from tests.support import vectors
 from tests.support.compare import BF16, E4M3, F16, F32, FLOATS, assert_same
 from tests.support.devices import ONE_OF_EACH
+from tests.support.memory import traced
 from tests.support.samples import VARIANTS, int4_weight, normal, quantized, quantized_near
 
 ONES = np.ones((2, 32), F32)
@@ -299,13 +299,10 @@ def test_a_path_that_cannot_be_written(tmp_path):
 @pytest.mark.parametrize("container", ["gguf", "safetensors"])
 def test_the_writer_keeps_no_tensor(container, tmp_path):
     count, size = 32, 1 << 20
-    tracemalloc.start()
-    try:
+    with traced() as peak_so_far:
         with Writer(tmp_path / "file", container) as writer:
             for index in range(count):
                 writer.add(str(index), np.full(size + index % 2, index, "i1"))
-        assert tracemalloc.get_traced_memory()[1] < 10 * size
-    finally:
-        tracemalloc.stop()
+        assert peak_so_far() < 10 * size
     checkpoint = cuquant.load(tmp_path / "file")
     assert [(array.min(), array.max()) for array in checkpoint.values()] == [(index, index) for index in range(count)]

@@ -1,5 +1,4 @@
 import json
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -10,6 +9,7 @@ from cuquant._checkpoint.differences import difference
 from tests.cli.models import complaint, decoded_by_gguf, output, write_gguf
 from tests.support import reference, vectors
 from tests.support.compare import F32
+from tests.support.memory import traced
 from tests.support.samples import VARIANTS, normal
 
 
@@ -69,9 +69,6 @@ def test_memory_does_not_grow_with_a_tensor(capsys, tmp_path, rng):
     x = np.tile(normal(rng, (16, 4096)), (128, 1))
     write_gguf(tmp_path / "a.gguf", {"w": x})
     cuquant.save(tmp_path / "b.gguf", {"w": cuquant.quantize(x, "q8_0")})
-    tracemalloc.start()
-    try:
+    with traced() as peak_so_far:
         output(capsys, "compare", tmp_path / "a.gguf", tmp_path / "b.gguf")
-        assert tracemalloc.get_traced_memory()[1] < x.nbytes / 4
-    finally:
-        tracemalloc.stop()
+        assert peak_so_far() < x.nbytes / 4

@@ -104,7 +104,7 @@ def test_struct_argument(hopper):
     assert out.get().tolist() == [8, 18, 28]
 
 
-def test_copies_read_only_their_source_size_and_fill_the_rest_with_zeros(hopper):
+def test_copies_fill_past_their_source_size_with_zeros_but_must_lie_in_the_array(hopper):
     body = """
     __shared__ int4 s[4];
     const unsigned to = __cvta_generic_to_shared(s + t), size = min(max(24 - 16 * t, 0), 16);
@@ -114,9 +114,9 @@ def test_copies_read_only_their_source_size_and_fill_the_rest_with_zeros(hopper)
     source, out = hopper.asarray(np.arange(8, dtype=np.int32)), hopper.empty(4, np.int32)
     launch(hopper, kernel(body), Geometry(1, 4), source, out)
     assert out.get().tolist() == [6, 9, 0, 0]
-    assert run(hopper, kernel(body), Geometry(1, 4), inputs=6).tolist() == [6, 9, 0, 0]
+    # compute-sanitizer reports this too, though the bytes past the array are not asked for.
     with pytest.raises(KernelFault, match="out-of-bounds"):
-        run(hopper, kernel(body), Geometry(1, 4), inputs=5)
+        run(hopper, kernel(body), Geometry(1, 4), inputs=6)
 
 
 def test_endless_loop_is_a_fault(hopper, monkeypatch):

@@ -5,7 +5,6 @@ import hashlib
 import json
 import subprocess
 import sys
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -18,6 +17,7 @@ from cuquant.formats._gguf_blocks import GGUFBlocks
 from tests.support import reference, vectors
 from tests.support.compare import BF16, F16, F32, assert_same, rounded
 from tests.support.devices import ONE_OF_EACH
+from tests.support.memory import traced
 from tests.support.reference_gguf import NAMES, type_name
 from tests.support.samples import random_bytes
 
@@ -169,12 +169,9 @@ def test_bad_weights(name, shape, data, error, message):
 def test_one_long_row_needs_little_memory_on_the_host(name):
     format, out = resolve(name), np.empty(1 << 24, F32)
     w = QTensor(format, out.shape, data=np.zeros(format.stored(out.shape)["data"].shape, np.uint8))
-    tracemalloc.start()
-    try:
+    with traced() as peak_so_far:
         cuquant.dequantize(w, out=out)
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
+        peak = peak_so_far()
     assert peak < 16 << 20
 
 

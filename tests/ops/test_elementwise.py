@@ -2,7 +2,6 @@
 
 import functools
 import operator
-import tracemalloc
 
 import ml_dtypes
 import numpy as np
@@ -13,6 +12,7 @@ from tests.support.compare import BF16, F16, F32, FLOATS, ROUNDOFF, assert_round
 from tests.support.devices import ONE_OF_EACH
 from tests.support.foreign import InterfaceOnly
 from tests.support.layouts import AWKWARD
+from tests.support.memory import traced
 from tests.support.reference_elementwise import UNARY, assert_arithmetic, random_view, scattered, unary
 from tests.support.samples import normal
 
@@ -181,11 +181,9 @@ def test_the_other_byte_order(device, rng):
 def test_the_host_needs_no_large_temporary(device, monkeypatch):
     monkeypatch.setattr("cuquant._runtime.threads.MOST_THREADS", 1)
     x = np.ones((2, 2**21), BF16)
-    tracemalloc.start()
-    cuquant.silu(x, out=x)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < x.nbytes / 2
+    with traced() as peak:
+        cuquant.silu(x, out=x)
+        assert peak() < x.nbytes / 2
     assert (x == rounded(np.array(1 / (1 + np.exp(-1))), BF16)).all()
 
 

@@ -1,7 +1,5 @@
 """What the host path does for speed and memory: its rounding, its slabs and its threads."""
 
-import tracemalloc
-
 import numpy as np
 import pytest
 
@@ -13,6 +11,7 @@ from cuquant.formats import AWQ, FP8, GPTQ, NF4, NVFP4, Codebook8, Int4, Int8, L
 from cuquant.formats._base import FORMATS, resolve
 from tests.support import reference
 from tests.support.compare import BF16, F16, F32, assert_same, rounded
+from tests.support.memory import traced
 from tests.support.samples import VARIANTS, quantized, quantized_near
 
 TILED = [FP8(per=(128, 128)), Int8(rotation=256), PackedInt(3, symmetric=False)]
@@ -69,12 +68,9 @@ def test_any_stretch_of_tiles_and_bit_streams_decodes_alone(rng, format, shuffle
 
 def extra_bytes(format, shape):
     w = cuquant.QTensor(format, shape, **random_weight.__wrapped__(format, shape, F16))
-    tracemalloc.start()
-    try:
+    with traced() as peak_so_far:
         result = cuquant.dequantize(w, dtype=F16)
-        return tracemalloc.get_traced_memory()[1] - result.nbytes
-    finally:
-        tracemalloc.stop()
+        return peak_so_far() - result.nbytes
 
 
 @pytest.mark.usefixtures("_every_thread")

@@ -5,6 +5,7 @@ import pytest
 
 import cuquant
 from cuquant import QTensor, formats
+from cuquant._ops.matmul import routes
 from tests.support import reference
 from tests.support.compare import F16, F32, assert_rounds_from, assert_same, rounded
 from tests.support.samples import int4_weight, normal, random_bytes, small_integers
@@ -13,7 +14,8 @@ pytestmark = pytest.mark.devices("sm_90", "gpu", gpu_marks=["large"])
 
 
 @pytest.fixture(autouse=True)
-def _last_blocks(device):
+def _last_blocks(device, monkeypatch):
+    monkeypatch.setattr(routes, "vendor_slabs", lambda *arguments: None)  # it is our kernels' indexes that matter
     with device.only_blocks(range(-16, 0)):
         yield
     if device.is_real:

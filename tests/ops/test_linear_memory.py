@@ -1,7 +1,6 @@
 """`linear` holds no dense copy of a weight, and its scratch does not grow with the number of tokens."""
 
 import math
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -13,18 +12,16 @@ from cuquant.bench.inputs import random_weight
 from tests.support.compare import BF16, F16, F32, assert_rounds_from
 from tests.support.devices import ONE_OF_EACH
 from tests.support.linear_checks import check, expected
+from tests.support.memory import traced
 from tests.support.samples import normal, quantized
 
 LIMIT = 64_000_000
 
 
 def peak_of(function):
-    tracemalloc.start()
-    try:
+    with traced() as peak_so_far:
         function()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
+        return peak_so_far()
 
 
 @pytest.mark.parametrize("tokens", [1, 9])

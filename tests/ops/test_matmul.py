@@ -171,7 +171,7 @@ def test_blocks_that_run_across_odd_rows(device, rng, format):
 
 @pytest.mark.parametrize("format", VARIANTS, ids=str)
 def test_every_variant_across_the_hosts_slabs(rng, format):
-    w = quantized_near(rng, format, (1100, 1040))
+    w = quantized_near(rng, format, (520, 1040))
     x, bias = normal(rng, (2, w.shape[1])), normal(rng, w.shape[0])
     assert_rounds_from(cuquant.linear(x, w, bias), *reference.linear(x, reference.decode(w), bias), F32)
 

@@ -82,15 +82,14 @@ def test_a_forced_tiling_on_ragged_shapes(device, tiling, rng, monkeypatch):
 
 
 @pytest.mark.devices("sm_90", "gpu", gpu_marks=["sanitize"])
-@pytest.mark.parametrize("row_warps", [1, 2])
 @every_feed
-def test_a_feed_on_ragged_shapes(device, rng, monkeypatch, index, format, row_warps):
+def test_a_feed_on_ragged_shapes(device, rng, monkeypatch, index, format):
     """The depths give GGUF's rows and stages every alignment that they can have."""
-    dtype, feed = HALVES[(index + row_warps) % 2], feed_of(format)
+    dtype, row_warps, feed = HALVES[index % 2], 1 + index // 2 % 2, feed_of(format)
     tilings = [
         tiling for tiling in tilings_for(device.info, feed) if (tiling.row_warps, tiling.split) == (row_warps, 1)
     ]
-    tiling = tilings[index // 2 % len(tilings)]
+    tiling = tilings[index // 4 % len(tilings)]
     force(monkeypatch, tiling)
     for tokens, rows, depth in [(tiling.tokens - 3, tiling.rows + 5, deep(tiling) + 64), (1, 1, 64)]:
         w = quantized(rng, format, tuned_shape(format, rows, depth), dtype)

@@ -1,7 +1,6 @@
 """sum, mean, var, min, max and absmax."""
 
 import itertools
-import tracemalloc
 
 import ml_dtypes
 import numpy as np
@@ -12,6 +11,7 @@ from tests.support import reference_norms as reference
 from tests.support.compare import BF16, F16, F32, FLOATS, assert_rounds_from, assert_same
 from tests.support.devices import ONE_OF_EACH
 from tests.support.layouts import LAYOUTS
+from tests.support.memory import traced
 from tests.support.reference_norms import REDUCTIONS
 from tests.support.samples import normal, small_integers
 
@@ -174,9 +174,6 @@ def test_the_host_merges_slabs(rng, axis, monkeypatch):
 def test_the_host_makes_no_large_temporary(axis, monkeypatch):
     monkeypatch.setattr("cuquant._runtime.threads.MOST_THREADS", 2)
     x = np.broadcast_to(np.arange(4096).astype(BF16), (2048, 4096))
-    tracemalloc.start()
-    try:
+    with traced() as peak_so_far:
         cuquant.var(x, axis=axis)
-        assert tracemalloc.get_traced_memory()[1] < x.nbytes / 2
-    finally:
-        tracemalloc.stop()
+        assert peak_so_far() < x.nbytes / 2

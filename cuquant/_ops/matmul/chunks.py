@@ -49,17 +49,6 @@ class Scratch:
             self.call.launch(plan_copy(source, target))
 
 
-def broadcast(array: Array, shape: Shape) -> Array:
-    """A view of an array whose shape broadcasts to `shape`."""
-    if array.shape == shape:
-        return array
-    strides = (0 if length == 1 else stride for length, stride in zip(array.shape, array.strides, strict=True))
-    host = None if array.host is None else np.broadcast_to(array.host, shape)
-    return dataclasses.replace(
-        array, shape=shape, strides=(*(0,) * (len(shape) - len(array.shape)), *strides), host=host
-    )
-
-
 def _boxes(shape: Shape, most: int) -> Iterator[_Box]:
     """Consecutive parts of an index space, of at most `most` elements each, the largest first."""
     axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= most)

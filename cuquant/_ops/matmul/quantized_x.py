@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 from cuquant._ops.dequantize import plan_dequantize
 from cuquant._ops.host_decode import decode_on_host
-from cuquant._ops.matmul.chunks import Scratch, broadcast, in_chunks, reshaped
+from cuquant._ops.matmul.chunks import Scratch, in_chunks, reshaped
 from cuquant._ops.matmul.integer_codes import has_integer_codes
 from cuquant._ops.matmul.product import Product
-from cuquant._runtime.array import Array
+from cuquant._runtime.array import Array, broadcast
 from cuquant._runtime.call import Call
 from cuquant._runtime.dtypes import FLOAT32
 from cuquant.formats._base import Format, Shape
