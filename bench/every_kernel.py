@@ -28,6 +28,7 @@ from cuquant.bench.every_epilogue import epilogue_launches
 from cuquant.bench.every_integer import integer_launches
 from cuquant.bench.every_matmul import matmul_launches
 from cuquant.bench.every_reduction import reduction_launches
+from cuquant.bench.every_sample import sample_launches
 from cuquant.bench.every_tiled import tiled_launches
 from cuquant.formats._base import FORMATS, Format, fitting_shape
 from cuquant.formats._dense import Dense
@@ -97,6 +98,7 @@ def every_kernel(info: DeviceInfo) -> list[Kernel]:
             epilogue_launches(info),
             elementwise_launches(info),
             reduction_launches(info),
+            sample_launches(),
             quantize_variants(placeholder),
             _rope(),
             _layout(),

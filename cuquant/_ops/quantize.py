@@ -29,6 +29,7 @@ def _quantize_on_host(format: Format, x: Array, call: Call) -> QTensor:
     _require_finite(values)
     with np.errstate(all="ignore"):
         arrays = format.encode(values)
+    call.finish()
     if x.library is TORCH:
         arrays = {name: TORCH.from_numpy(array) for name, array in arrays.items()}
     return QTensor(format, x.shape, dtype=x.dtype, **arrays)
