@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Collection, Iterator
 
 from cuquant._runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
+from cuquant.bench.table import RECIPES, case_of
 from cuquant.bench.targets import LAYER, LAYERS
 from cuquant.bench.workload_dequantize import Dequantize
 from cuquant.bench.workload_matmul import DenseLinear, ExpertsLinear, Int8Linear, Linear, MatmulInt4
@@ -15,7 +16,8 @@ from cuquant.formats import NF4, NVFP4, Int4, Int8
 from cuquant.formats._base import FORMATS, Format, fitting_shape, resolve
 
 AXES = {case.op: case.axes for case in (Dequantize, MatmulInt4, QkNormRope, Linear)}
-OPS = tuple(AXES)
+TABLE_OPS = tuple(dict.fromkeys(recipe.op for recipe in RECIPES.values()))
+OPS = (*AXES, *TABLE_OPS)
 
 _STREAMING_TARGET = 0.9
 _MATMUL_TARGETS_US = dict(zip(LAYERS, (5.5, 24.5, 13.5, 46.5), strict=True))
@@ -65,6 +67,7 @@ def _gpu_cases() -> Iterator[Case]:
             8192, interleaved=interleaved, in_place=in_place, dtype=BFLOAT16, target_share=_STREAMING_TARGET
         )
     yield from _gpu_linear_cases()
+    yield from (case_of(recipe, "gpu", BFLOAT16) for recipe in RECIPES.values())
 
 
 def _cpu_cases() -> Iterator[Case]:
@@ -78,6 +81,7 @@ def _cpu_cases() -> Iterator[Case]:
     for name, tokens in itertools.product(("nf4", "q4_k"), (1, 16)):
         yield Linear(tokens, (2048, 4096), resolve(name), dtype=BFLOAT16)
     yield DenseLinear(1, (2048, 4096), dtype=BFLOAT16)
+    yield from (case_of(recipe, "cpu", FLOAT32) for recipe in RECIPES.values())
     for name in _BESIDE_CPU_PEERS:  # last, so that they and the peers meet the same load on the machine
         yield Dequantize(resolve(name), (4096, 4096), allocates=True, dtype=FLOAT32)
 

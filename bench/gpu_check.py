@@ -1,4 +1,4 @@
-"""`make gpu-check`: everything that needs a GPU, in one run of under eight minutes, with one record of it."""
+"""`make gpu-check`: everything that needs a GPU, in parts of under eight minutes, with one record of a run."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,20 +20,24 @@ from typing import Any, NamedTuple
 from cuquant._runtime import backend
 from cuquant._runtime.installation import CudaUnavailableError
 from cuquant._runtime.threads import usable_cpus
-from cuquant.bench import json_lines, machine
+from cuquant.bench import json_lines, machine, records
+from cuquant.bench.cases import AXES, TABLE_OPS
 from cuquant.bench.check_jobs import Job, run_jobs
+from cuquant.bench.records import NOT_REACHED, PARTS, STEPS
 from cuquant.bench.runner import today
 
-STEPS = ("tests", "selftest", "sanitize", "bench")
 RECORD = "gpu-check.json"
 
 _ROOT = Path(__file__).resolve().parent.parent
 _WHEELS = _ROOT / "build" / "wheels"  # from `make gpu-wheels`
 _BUNDLED = {"gguf": "gguf", "pyyaml": "yaml"}  # each distribution's module; gguf imports yaml
-_TOTAL_SECONDS = 465.0
+_PART_SECONDS = 465.0
 _REHEARSAL_SECONDS = 1800.0  # the emulator is slow, and no GPU is waiting
 _SANITIZERS = ("memcheck", "racecheck", "synccheck")
-_LOGS = ("tests", "selftest", "sanitize", *_SANITIZERS, "bench")
+_LOGS = (*STEPS, "large", *_SANITIZERS)
+_TIMED_OPS = {"bench": tuple(AXES), "ops": TABLE_OPS}
+_GROUPS = {**PARTS, "all": STEPS}
+_EXIT_STATUS = {"passed": 0, "failed": 1, "incomplete": 3}
 _SOME_PASSED = r"\b[1-9]\d* passed"
 _REHEARSAL_NOTE = (
     "A rehearsal. NO GPU WAS USED: kernels ran on the emulator, no sanitizer or self-test ran, and timings are a CPU's."
@@ -42,7 +46,7 @@ _REHEARSAL_NOTE = (
 
 class Step(NamedTuple):
     jobs: Sequence[Job]  # run side by side
-    reserved_seconds: float  # earlier steps must leave it this long; it may also use what they did not
+    reserved_seconds: float  # an estimate. Earlier steps of its part leave it this long, and it may use more.
 
 
 def _sanitizer() -> str:
@@ -67,25 +71,33 @@ def plan(scratch: Path, *, rehearse: bool, peers: bool) -> dict[str, Step]:
     cuquant = [sys.executable, "-m", "cuquant"]
     pytest = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--continue-on-collection-errors"]
     pytest += ["-p", "no:cacheprovider"]
-    parallel = []
+    parallel, in_pairs = [], []
     if find_spec("xdist") is not None:
         pytest += ["-p", "xdist.plugin"]
-        parallel = ["-n", str(min(usable_cpus(), 8))]
+        parallel, in_pairs = ["-n", str(min(usable_cpus(), 14))], ["-n", "2"]
     devices = (
         {"CUQUANT_TEST_DEVICES": "sm_90", "CUQUANT_REHEARSE": "1"} if rehearse else {"CUQUANT_TEST_DEVICES": "gpu"}
     )
     # A machine's other plugins cost seconds in every worker, and far more under a sanitizer.
     testing = {**devices, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     logging = {**testing, "CUQUANT_KERNEL_LOG": str(scratch / "kernels")}
-    tests = Job("tests", [*pytest, *parallel, "-m", "gpu"], logging, [_SOME_PASSED])
     small_cases = [*pytest, "-m", "gpu and sanitize"]
-    bench = [*cuquant, "bench", "--json", str(scratch / "bench.json"), "--device"]
+
+    def bench(step: str, *flags: str) -> list[Job]:
+        ops = (f"--op={op}" for op in _TIMED_OPS[step])
+        return [Job(step, [*cuquant, "bench", "--json", str(scratch / f"{step}.json"), *ops, "--device", *flags])]
 
     if rehearse:
+        tests = [Job("tests", [*pytest, *parallel, "-m", "gpu"], logging, [_SOME_PASSED])]
         selftest = Job("selftest", [*cuquant, "doctor"])
         sanitizers = [Job("sanitize", [*small_cases, *parallel], testing, [_SOME_PASSED])]
-        bench += ["cpu"]
+        flags = ["cpu"]
     else:
+        # A worker keeps the memory that it has used, so only two take the tests that need many GB.
+        tests = [
+            Job("tests", [*pytest, *parallel, "-m", "gpu and not large"], logging, [_SOME_PASSED]),
+            Job("large", [*pytest, *in_pairs, "-m", "gpu and large"], logging, [_SOME_PASSED]),
+        ]
         selftest = Job("selftest", [*cuquant, "doctor", "--selftest"], evidence=[_SOME_PASSED])
         sanitizers = []
         for tool in _SANITIZERS:
@@ -94,12 +106,13 @@ def plan(scratch: Path, *, rehearse: bool, peers: bool) -> dict[str, Step]:
             options += ["--report-api-errors", "no"] if tool == "memcheck" else []
             command = [_sanitizer(), *options, *small_cases]
             sanitizers.append(Job(tool, command, testing, [_SOME_PASSED, r"SUMMARY: 0 "]))
-        bench += ["cuda", "--peers"] if peers else ["cuda"]
+        flags = ["cuda", "--peers"] if peers else ["cuda"]
     return {
-        "tests": Step([tests], 0),
-        "selftest": Step([selftest], 35),
-        "sanitize": Step(sanitizers, 50),
-        "bench": Step([Job("bench", bench)], 260 if peers else 150),
+        "tests": Step(tests, 240),
+        "selftest": Step([selftest], 50),
+        "sanitize": Step(sanitizers, 90),
+        "bench": Step(bench("bench", *flags), 350 if peers else 210),
+        "ops": Step(bench("ops", *flags), 420 if peers else 100),
     }
 
 
@@ -118,43 +131,62 @@ def kernel_outcomes(folder: Path) -> list[dict[str, Any]]:
     return list(rows.values())
 
 
-def run_steps(record: dict[str, Any], steps: Sequence[Step], scratch: Path, out: Path, deadline: float) -> None:
+def _benchmark(scratch: Path) -> dict[str, Any] | None:
+    reports = []
+    for step in _TIMED_OPS:
+        with contextlib.suppress(OSError, ValueError):  # it has not run, or was stopped as it wrote
+            reports.append(json.loads((scratch / f"{step}.json").read_text()))
+    return records.merge_benchmarks(reports)
+
+
+def run_steps(record: dict[str, Any], steps: Mapping[str, Step], scratch: Path, out: Path, deadline: float) -> None:
     """The record is rewritten after each step, so that a run which is cut short leaves one too."""
     (scratch / "kernels").mkdir()
-    record |= {"outcome": "unfinished", "steps": [], "kernels": [], "benchmark": None}
+    record |= {"outcome": "unfinished", "not_run": list(STEPS), "steps": [], "kernels": [], "benchmark": None}
     json_lines.write(out / RECORD, record)
-    for index, step in enumerate(steps):
-        seconds = deadline - time.monotonic() - sum(later.reserved_seconds for later in steps[index + 1 :])
-        print(f"{', '.join(job.name for job in step.jobs)}: running, for at most {seconds:.0f} s", flush=True)
-        record["steps"] += run_jobs(step.jobs, _ROOT, out, seconds)
-        record["kernels"] = kernel_outcomes(scratch / "kernels")
-        with contextlib.suppress(OSError, ValueError):  # the benchmark has not run, or was stopped as it wrote
-            record["benchmark"] = json.loads((scratch / "bench.json").read_text())
-        if index == len(steps) - 1:
-            record["outcome"] = "passed" if all(row["outcome"] == "passed" for row in record["steps"]) else "failed"
-        json_lines.write(out / RECORD, record)
+    for part in PARTS.values():
+        own = {name: steps[name] for name in part if name in steps}
+        reserved = sum(step.reserved_seconds for step in own.values())
+        if record["steps"] and deadline - time.monotonic() < reserved:
+            record["steps"] += [{"step": name, "outcome": NOT_REACHED, "seconds": 0, "summary": ""} for name in own]
+            continue
+        for name, step in own.items():
+            reserved -= step.reserved_seconds
+            seconds = deadline - time.monotonic() - reserved
+            print(f"{', '.join(job.name for job in step.jobs)}: running, for at most {seconds:.0f} s", flush=True)
+            record["steps"] += run_jobs(step.jobs, _ROOT, out, seconds)
+            record["not_run"].remove(name)
+            record |= {"kernels": kernel_outcomes(scratch / "kernels"), "benchmark": _benchmark(scratch)}
+            json_lines.write(out / RECORD, record)
+    record["outcome"] = records.outcome_of(record["steps"])
+    json_lines.write(out / RECORD, record)
 
 
 def summary(record: dict[str, Any]) -> str:
     lines = [record["note"] if record["gpu"] is None else record["gpu"]["name"]]
     for row in record["steps"]:
-        lines.append(f"{row['step']:<10} {row['outcome']:<9} {row['seconds']:>6.1f} s  {row['summary']}".rstrip())
+        lines.append(f"{row['step']:<10} {row['outcome']:<11} {row['seconds']:>6.1f} s  {row['summary']}".rstrip())
     passed, failed = (sum(len(row.get(key, ())) for row in record["kernels"]) for key in ("passed", "failed"))
     lines.append(f"kernel variants: {passed} passed, {failed} failed")
-    return "\n".join([*lines, f"gpu-check {record['outcome']}"])
+    left = [part for part, steps in PARTS.items() if set(steps) & set(record["not_run"])]
+    lines += [f"Not checked in full by this run: make gpu-check STEPS={part}" for part in left]
+    only = f", in {', '.join(step for step in STEPS if step not in record['not_run'])} only"
+    return "\n".join([*lines, f"gpu-check {record['outcome']}{only * (record['outcome'] == 'passed' and bool(left))}"])
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     start = time.monotonic()
     parser = argparse.ArgumentParser(prog="make gpu-check", description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("gpu-check-output"))
-    parser.add_argument("--steps", default="", help=f"any of {', '.join(STEPS)}; by default all")
+    parser.add_argument("--steps", default="", help=f"any of {', '.join(STEPS)}, a part ({', '.join(PARTS)}) or all")
     parser.add_argument("--peers", action="store_true")
     parser.add_argument("--rehearse", action="store_true")
     options = parser.parse_args(arguments)
-    chosen = options.steps.replace(",", " ").split() or STEPS
+    names = options.steps.replace(",", " ").split()
+    chosen = [step for name in names or STEPS for step in _GROUPS.get(name, [name])]
     if unknown := [name for name in chosen if name not in STEPS]:
-        print(f"gpu-check: STEPS must be among {', '.join(STEPS)}, got {unknown[0]!r}", file=sys.stderr)
+        known = ", ".join(dict.fromkeys((*STEPS, *_GROUPS)))
+        print(f"gpu-check: STEPS must be among {known}, got {unknown[0]!r}", file=sys.stderr)
         return 2
     record: dict[str, Any] = {"date": today(), "gpu": None}
     try:
@@ -178,13 +210,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"gpu-check: cannot write to {options.out}: {error.strerror}", file=sys.stderr)
         return 2
 
-    deadline = start + (_REHEARSAL_SECONDS if options.rehearse else _TOTAL_SECONDS)
+    seconds = _REHEARSAL_SECONDS if options.rehearse else _PART_SECONDS
+    deadline = start + seconds * (len(PARTS) if "all" in names else 1)
     with tempfile.TemporaryDirectory() as scratch:
         steps = plan(Path(scratch), rehearse=options.rehearse, peers=options.peers)
-        wanted = [with_wheels(steps[name], wheels) for name in STEPS if name in chosen]
+        wanted = {name: with_wheels(steps[name], wheels) for name in STEPS if name in chosen}
         run_steps(record, wanted, Path(scratch), options.out, deadline)
     print(f"\nThe record and the logs are in {options.out}\n{summary(record)}")
-    return 0 if record["outcome"] == "passed" else 1
+    return _EXIT_STATUS[record["outcome"]]
 
 
 if __name__ == "__main__":

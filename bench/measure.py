@@ -52,9 +52,10 @@ class Trial:
         self.error = self._check(self._steps[0]())
 
     def _new_step(self, *, poison: bool) -> Step:
-        device, dtype = self._device, self._case.dtype
+        device = self._device
         arrays = {name: device.upload(array) for name, array in self._inputs.items()}
         for name, shape in self._case.outputs().items():
+            dtype = self._case.output_dtype(name)
             arrays[name] = device.upload(poisoned(shape, dtype)) if poison else device.empty(shape, dtype)
         return self._bind(arrays)
 
@@ -65,7 +66,8 @@ class Trial:
         self._steps[0]()
 
     def time(self) -> list[float]:
-        count = self._device.buffer_sets(self._case.bytes_read)
+        # An op that reads next to nothing would otherwise fill the card with its outputs.
+        count = self._device.buffer_sets(max(self._case.bytes_read, self._case.bytes_written // 16))
         self._steps += [self._new_step(poison=False) for _ in range(count - 1 - len(self._steps))]
         # Only the timed launches write this last set, so checking it shows that they did the work.
         steps = [*self._steps, self._new_step(poison=True)] if count > 1 else self._steps

@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cuquant._runtime.dtypes import BFLOAT16, FLOAT32
+from cuquant._runtime.libraries import TORCH, wrap
 from cuquant.bench.workload_dequantize import Dequantize
 from cuquant.bench.workload_matmul import DenseLinear, ExpertsLinear, Int8Linear, Linear, MatmulInt4
 from cuquant.bench.workload_rope import QkNormRope
+from cuquant.bench.workload_table import TableCase, as_results
 from cuquant.bench.workloads import Arrays, Case, Step
 from cuquant.formats import NF4, NVFP4, Int4
 from cuquant.formats._blockwise import Blockwise
@@ -184,15 +186,43 @@ def _norm_rope_in_torch(heads: Sequence[Any], weights: Sequence[Any], table: Any
 
 
 @functools.cache
-def _compiled_norm_rope() -> Any:
+def _compiled(function: Callable[..., Any]) -> Any:
     import torch
 
-    return torch.compile(_norm_rope_in_torch, fullgraph=True, dynamic=False)
+    torch._dynamo.config.cache_size_limit = 256  # rows share code, and it compiles one function only 8 times
+    return torch.compile(function, fullgraph=True, dynamic=False)
 
 
-def _torch_compile(case: QkNormRope, arrays: Arrays) -> Step:
+def _is_in_table(case: Case) -> bool:
+    return isinstance(case, TableCase)
+
+
+def _torch(case: TableCase, arrays: Arrays, *, compiled: bool = False) -> Step:
+    import torch
+
+    recipe, tensors = case.recipe, case.arguments(arrays)
+    if recipe.torch_table is not None:
+        tensors.append(torch.from_numpy(recipe.torch_table()).to(tensors[0].device, getattr(torch, case.dtype.name)))
+    function = _compiled(recipe.in_torch) if compiled else recipe.in_torch
+    return lambda: as_results(function(torch, *tensors))
+
+
+def _torch_on_cpu(case: TableCase, arrays: Arrays, *, compiled: bool = False) -> Step:
+    import_module("torch")
+    step = _torch(case, {name: TORCH.from_numpy(array) for name, array in arrays.items()}, compiled=compiled)
+    return lambda: [wrap(result).numpy() for result in step()]
+
+
+def _is_compiled(case: Case) -> bool:
+    return _is_rope(case) or _is_in_table(case)
+
+
+def _torch_compile(case: QkNormRope | TableCase, arrays: Arrays) -> Step:
+    if isinstance(case, TableCase):
+        return _torch(case, arrays, compiled=True)
     heads, weights = (arrays["q"], arrays["k"]), (arrays["q_weight"], arrays["k_weight"])
-    return functools.partial(_compiled_norm_rope(), heads, weights, arrays["table"], case.eps, case.interleaved)
+    rotate = _compiled(_norm_rope_in_torch)
+    return functools.partial(rotate, heads, weights, arrays["table"], case.eps, case.interleaved)
 
 
 def _is_nf4_on_cpu(case: Case) -> bool:
@@ -222,6 +252,7 @@ def _gguf(case: Dequantize, arrays: Arrays) -> Step:
 CPU_PEERS = {
     "gguf": Peer("gguf", "gguf", _is_gguf_on_cpu, _gguf),
     "bitsandbytes": Peer("bitsandbytes", "bitsandbytes", _is_nf4_on_cpu, _bitsandbytes_on_cpu),
+    "torch": Peer("torch", "torch", _is_in_table, _torch_on_cpu),
 }
 PEERS = {
     "bitsandbytes": Peer("bitsandbytes", "bitsandbytes", _is_bitsandbytes, _bitsandbytes),
@@ -231,5 +262,6 @@ PEERS = {
     "GemLite": Peer("gemlite", "gemlite", _is_gemlite, _gemlite, compiles=True, roundings=16),
     "torch int4": Peer("torch", "torch", _is_torch_int4, _torch_int4),
     "dense cuBLAS": Peer("torch", "torch", _is_16_bit_matmul, _dense),
-    "torch.compile": Peer("torch", "torch", _is_rope, _torch_compile, compiles=True),
+    "torch": Peer("torch", "torch", _is_in_table, _torch),
+    "torch.compile": Peer("torch", "torch", _is_compiled, _torch_compile, compiles=True),
 }

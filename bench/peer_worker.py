@@ -43,8 +43,8 @@ class TorchDevice(GraphDevice):
         return as_bytes.view(getattr(self._torch, array.dtype.name)).view(array.shape)
 
     def download(self, array: Any) -> NDArray[Any]:
-        as_bytes: NDArray[Any] = array.contiguous().view(self._torch.uint8).cpu().numpy()
-        return as_bytes.view(np.dtype(str(array.dtype).removeprefix("torch.")))
+        as_bytes: NDArray[Any] = array.contiguous().view(-1).view(self._torch.uint8).cpu().numpy()
+        return as_bytes.view(np.dtype(str(array.dtype).removeprefix("torch."))).reshape(tuple(array.shape))
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Any:
         return self._torch.empty(shape, dtype=getattr(self._torch, dtype.name), device=self._place)

@@ -22,7 +22,8 @@ from cuquant.bench.cases import cases
 from cuquant.bench.peer_calls import CPU_PEERS, PEERS
 from cuquant.bench.runner import Progress, Report
 
-_PREPARING_SECONDS, _TIMING_SECONDS = 75.0, 40.0
+_PREPARING_SECONDS, _TIMING_SECONDS = 75.0, 40.0  # at least
+_SECONDS_TO_COMPILE_A_ROW, _SECONDS_TO_TIME_A_ROW = 3.5, 1.5
 
 
 class _Worker:
@@ -93,13 +94,15 @@ def add_peers(report: Report, ops: Collection[str], device: int | None, progress
     """`device` is a GPU's index, or None for the CPU."""
     gpu, place = device is not None, "cpu" if device is None else str(device)
     report["peers"], report["peer_rows"] = [], []
-    commands = {}
+    commands, preparing, timing = {}, _PREPARING_SECONDS, _TIMING_SECONDS
     for name, peer in (PEERS if gpu else CPU_PEERS).items():
-        if not any(map(peer.covers, cases(gpu=gpu, ops=ops))):
+        if not (rows := sum(map(peer.covers, cases(gpu=gpu, ops=ops)))):
             continue
         if find_spec(peer.module) is None:
             report["peers"].append({"peer": name, "failure": f"not installed (pip install {peer.distribution})"})
         else:
             report["peers"].append({"peer": name, "version": installed_version(peer.distribution) or "unknown"})
             commands[name] = [sys.executable, "-m", "cuquant.bench.peer_worker", "{folder}", name, place, *ops]
-    run_workers(report, commands, progress)
+            preparing = max(preparing, rows * _SECONDS_TO_COMPILE_A_ROW * peer.compiles)
+            timing = max(timing, rows * _SECONDS_TO_TIME_A_ROW)
+    run_workers(report, commands, progress, (preparing, timing))

@@ -1,24 +1,28 @@
 """A benchmark report as tables: text for a terminal, or Markdown for the docs.
 
-`python -m cuquant.bench.report FILE` prints the Markdown for a `--json` file or a gpu-check record.
+`python -m cuquant.bench.report FILE...` prints the Markdown for `--json` files or gpu-check records, merged.
 """
 
 from __future__ import annotations
 
 import argparse
-import json
 import math
 import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from cuquant.bench import json_lines, records
 from cuquant.bench.cases import AXES
 from cuquant.bench.measure import Row
 from cuquant.bench.runner import Report
+from cuquant.bench.table import FAMILIES
 from cuquant.bench.targets import OUTCOMES
 
 WIDTH = 80
+
+_LARGEST = "the largest array"
+_FAMILY_OF = {recipe.op: family for family, recipes in FAMILIES.items() for recipe in recipes}
 
 
 class Table(NamedTuple):
@@ -44,15 +48,27 @@ def _target(row: Row) -> str:
 
 
 def _labels(row: Row) -> list[str]:
-    return [row["variant"], row["shape"], row["dtype"]]
+    """Ops with a row or two share their family's table, so there a row names its op."""
+    label = f"{row['op']} {row['variant']}".strip() if row["op"] in _FAMILY_OF else row["variant"]
+    return [label, row["shape"], row["dtype"]]
 
 
 def _name(row: Row) -> str:
-    return " ".join([row["op"], *_labels(row)])
+    return " ".join(filter(None, (row[key] for key in records.IDENTITY)))
+
+
+def _by_heading(rows: Sequence[Row]) -> dict[str, list[Row]]:
+    groups: dict[str, list[Row]] = {}
+    for row in rows:
+        op: str = row["op"]
+        groups.setdefault(_FAMILY_OF.get(op, op), []).append(row)
+    return groups
 
 
 def _timings(op: str, rows: Sequence[Row]) -> Table:
-    header = [op, "shape", "dtype", "us", "spread", "GB/s", "copy", "error", "target"]
+    has_targets = any("met" in row for row in rows)
+    has_flops = not has_targets and any("tflops" in row for row in rows)
+    header = [op, "shape", "dtype", "us", "spread", "GB/s", "copy", "error", "target" if has_targets else "TFLOP/s"]
     cells = []
     for row in rows:
         if "failure" in row:
@@ -60,8 +76,9 @@ def _timings(op: str, rows: Sequence[Row]) -> Table:
         else:
             # Rounded down, so that a share just short of its target does not print as the target.
             speed = [_number(row["gbps"]), f"{math.floor(row['copy_share'] * 100 + 1e-6)}%"]
-            cells.append([*_labels(row), _number(row["us"]), f"{row['spread']:.1%}", *speed, _error(row), _target(row)])
-    columns = len(header) if any("met" in row for row in rows) else -1
+            last = _number(row["tflops"]) if has_flops and "tflops" in row else _target(row)
+            cells.append([*_labels(row), _number(row["us"]), f"{row['spread']:.1%}", *speed, _error(row), last])
+    columns = len(header) if has_targets or has_flops else -1
     return Table(header[:columns], [line[:columns] for line in cells], 3)
 
 
@@ -83,12 +100,13 @@ def _beside_peers(op: str, ours: Sequence[Row], peers: Sequence[Row]) -> Table:
 
 
 def _relative_targets(targets: Sequence[Row], card: str) -> Iterator[str | Table]:
-    cells = []
-    for row in targets:
-        gain = f"{math.floor(row['gain'] * 1000 + 1e-6) / 1000:.3f}x" if "gain" in row else ""
-        outcome = "MISSED" if row["outcome"] == "missed" else row["outcome"]
-        cells.append([row["variant"], row["shape"], row["against"], gain, f"{row['goal']:.3g}x", outcome])
-    yield Table([targets[0]["op"], "shape", "against", "gain", "goal", "target"], cells, 3)
+    for heading, own in _by_heading(targets).items():
+        cells = []
+        for row in own:
+            gain = f"{math.floor(row['gain'] * 1000 + 1e-6) / 1000:.3f}x" if "gain" in row else ""
+            outcome = "MISSED" if row["outcome"] == "missed" else row["outcome"]
+            cells.append([*_labels(row)[:2], row["against"], gain, f"{row['goal']:.3g}x", outcome])
+        yield Table([heading, "shape", "against", "gain", "goal", "target"], cells, 3)
     yield "These goals are set for an H100" + ("." if "H100" in card else f", and this card is {card}.")
     if missing := dict.fromkeys(name for row in targets for name in row.get("missing", ())):
         yield f"unmeasured: a timing is missing, from {', '.join(missing)}."
@@ -110,10 +128,10 @@ def _setting(report: Report) -> Iterator[str]:
 def _blocks(report: Report) -> Iterator[str | Table]:
     yield from _setting(report)
     rows, peers = report["rows"], report.get("peer_rows", [])
-    by_op = {op: [row for row in rows if row["op"] == op] for op in dict.fromkeys(row["op"] for row in rows)}
+    by_op = _by_heading(rows)
     yield from (_timings(op, own) for op, own in by_op.items())
     yield (
-        f"Shapes: {'; '.join(dict.fromkeys(AXES[op] for op in by_op if op in AXES))}. us: median microseconds. "
+        f"Shapes: {'; '.join(dict.fromkeys(AXES.get(op, _LARGEST) for op in by_op))}. us: median microseconds. "
         "spread: 20th to 80th percentile. copy: share of the copy bandwidth. "
         "error: largest difference from the reference, over its largest value."
     )
@@ -124,7 +142,7 @@ def _blocks(report: Report) -> Iterator[str | Table]:
             yield f"{overlap}host: Python's time for one call outside a graph."
     timed_peers = [row for row in peers if "us" in row]
     for op, own in by_op.items():
-        if any(row["op"] == op for row in timed_peers):
+        if op in _by_heading(timed_peers):
             yield _beside_peers(op, own, timed_peers)
     if timed_peers:
         named = ", ".join(f"{peer['peer']} {peer['version']}" for peer in report["peers"] if "version" in peer)
@@ -168,18 +186,26 @@ def markdown(report: Report) -> str:
     return "\n\n".join(_markdown_table(block) if isinstance(block, Table) else block for block in _blocks(report))
 
 
+def _checks(record: records.Record) -> str:
+    cells = [[row["step"], row["outcome"], row["summary"], f"{row['seconds']:.0f}"] for row in record["steps"]]
+    cells += [[step, "not run", "", ""] for step in record["not_run"]]
+    table = _markdown_table(Table(["step", "outcome", "summary", "s"], cells, 3))
+    return "\n\n".join(filter(None, (record.get("note"), table, f"gpu-check {record['outcome']}.")))
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m cuquant.bench.report", description="Print timings as Markdown.")
-    parser.add_argument("file", type=Path, help="from `cuquant bench --json` or `make gpu-check`")
-    path = parser.parse_args(arguments).file
+    parser.add_argument("files", type=Path, nargs="+", help="from `cuquant bench --json` or `make gpu-check`")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the merged record")
+    options = parser.parse_args(arguments)
     try:
-        record = json.loads(path.read_text())
+        record = records.merge([records.read(path) for path in options.files])
+        if options.json is not None:
+            json_lines.write(options.json, record)
     except (OSError, ValueError) as error:
-        parser.exit(1, f"cannot read {path}: {error}\n")
-    report = record.get("benchmark", record) if isinstance(record, dict) else None
-    if not report or "rows" not in report:
-        parser.exit(1, f"{path} holds no timings\n")
-    print(markdown(report))
+        parser.exit(1, f"{error}\n")
+    parts = [_checks(record)] if record["steps"] else []
+    print("\n\n".join([*parts, markdown(record["benchmark"])] if record["benchmark"] else parts))
 
 
 if __name__ == "__main__":

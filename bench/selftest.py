@@ -1,4 +1,4 @@
-"""Every kernel family, route, format variant and dtype on a device, against the NumPy path."""
+"""Every kernel family, route, format variant and dtype on a device, against the NumPy path or float64."""
 
 from __future__ import annotations
 
@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 import cuquant
-from cuquant._ops.matmul import streaming
+from cuquant._ops.matmul import routes, streaming, tiled
 from cuquant._ops.matmul.tilings import sizes_for_each_tiling
+from cuquant._ops.quantize_plans import QUANTIZERS
 from cuquant._ops.variants import placeholder_product
 from cuquant._runtime import backend, transfer
 from cuquant._runtime.backend import DeviceInfo
@@ -22,8 +23,10 @@ from cuquant._runtime.threads import usable_cpus
 from cuquant.bench import machine
 from cuquant.bench.accuracy import WrongResultError, poisoned, require_close, tolerance
 from cuquant.bench.inputs import normal, random_weight, uniform
-from cuquant.bench.workloads import format_label
-from cuquant.formats import FP4, NF4, Codebook8, Int4
+from cuquant.bench.table import RECIPES, case_of
+from cuquant.bench.workload_matmul import DenseLinear, ExpertsLinear, Int8Linear, Linear
+from cuquant.bench.workloads import Case, format_label
+from cuquant.formats import FP4, NF4, NVFP4, Q4_K, Codebook8, Int4, Int8
 from cuquant.formats._base import FORMATS, Format, Shape, fitting_shape
 from cuquant.formats._blockwise import Blockwise
 from cuquant.formats._nvfp4 import RawNVFP4
@@ -32,6 +35,7 @@ Put: TypeAlias = Callable[[NDArray[Any]], Any]  # copies an array to where the c
 
 # No multiple of a tile. The second has odd rows, which the formats that allow them decode value by value.
 _ALIGNED, _ODD = (37, 416), (21, 131)
+_FOR_THE_GEMM = 1030, (520, 512)  # the least work that goes to the vendor's, where that is installed
 
 
 class Check(NamedTuple):
@@ -40,6 +44,7 @@ class Check(NamedTuple):
     dtype: DType
     run: Callable[[DType, Put], Sequence[Any]]
     exact: bool = False
+    case: Case | None = None  # judges the results, in place of the NumPy path
 
     @property
     def name(self) -> str:
@@ -131,6 +136,59 @@ def _format_checks(format: Format, dtype: DType) -> Iterator[Check]:
             yield Check("linear", f"{detail} M={tokens}", dtype, partial(_linear, format, tokens, shape))
 
 
+def _run_case(case: Case, dtype: DType, put: Put) -> Sequence[Any]:
+    outputs = {name: poisoned(shape, case.output_dtype(name)) for name, shape in case.outputs().items()}
+    return case.bind({name: put(array) for name, array in {**case.inputs(), **outputs}.items()})()
+
+
+def _check_of(case: Case, family: str) -> Check:
+    return Check(family, f"{case.variant} {case.sizes}".strip(), case.dtype, partial(_run_case, case), case=case)
+
+
+def _tiled_cases(info: DeviceInfo) -> Iterator[Case]:
+    """The fewest rows with which that route takes a product. None on a card that lacks it."""
+    for format, dtype in ((Int4(), BFLOAT16), (NF4(), FLOAT16), (Q4_K(), BFLOAT16)):
+        for rows in range(40, 1 << 14, 128):
+            product = placeholder_product(format, 67, (rows, 256), (dtype,) * 4)
+            if routes.route_of(info, product) is tiled:
+                yield Linear(67, (rows, 256), format, dtype=dtype)
+                break
+
+
+def _route_checks(info: DeviceInfo) -> Iterator[Check]:
+    cases: dict[str, Sequence[Case]] = {
+        "tiled": list(_tiled_cases(info)),
+        "integer": [
+            Int8Linear(5, (37, 384), Int8(), dtype=BFLOAT16),
+            Int8Linear(70, (133, 384), Int4(), dtype=FLOAT16),
+            Int8Linear(5, _ODD, Int8(), dtype=FLOAT32),  # too odd for the tensor cores
+        ],
+        "experts": [
+            ExpertsLinear(1, (40, 384), Int4(), experts=5, top_k=2, dtype=FLOAT16),
+            ExpertsLinear(19, (40, 384), NF4(), experts=5, top_k=3, dtype=BFLOAT16),
+            ExpertsLinear(7, _ODD, Int8(), experts=3, top_k=2, dtype=FLOAT32),
+        ],
+        "GEMM": [DenseLinear(*_FOR_THE_GEMM, dtype=FLOAT16)],
+    }
+    yield from (_check_of(case, f"linear, {route}") for route, own in cases.items() for case in own)
+    yield Check("linear, GEMM", "nf4 with a bias", BFLOAT16, partial(_linear, NF4(), *_FOR_THE_GEMM))
+    yield Check("linear, rotated", "int8", FLOAT16, partial(_linear, Int8(rotation=256), 7, (40, 512)))
+
+
+def _quantize(format: Format, dtype: DType, put: Put) -> Sequence[Any]:
+    return [cuquant.dequantize(cuquant.quantize(put(normal(_ALIGNED, dtype)), format), dtype=FLOAT32)]
+
+
+def _table_checks() -> Iterator[Check]:
+    for recipe, turn in zip(RECIPES.values(), itertools.cycle(FLOATS)):
+        # Attention alone has other kernels for other dtypes.
+        for dtype in FLOATS if recipe.op == "attention" else (turn,):
+            yield _check_of(case_of(recipe, "ragged", dtype), recipe.op)
+    formats = (*(family() for family in QUANTIZERS), NF4(nested=True), NVFP4("comfyui"), Int8(per_tensor=True), Int4(7))
+    for format, dtype in zip(formats, itertools.cycle(FLOATS)):
+        yield Check("quantize", format_label(format), dtype, partial(_quantize, format), exact=True)
+
+
 def checks(info: DeviceInfo) -> list[Check]:
     found: list[Check] = []
     feed = streaming.feed_of(placeholder_product(Int4(), 1, (4096, 4096), (BFLOAT16,) * 4))
@@ -156,15 +214,17 @@ def checks(info: DeviceInfo) -> list[Check]:
         found.append(Check("rope", "", dtype, _rope))
         found.append(Check("rope_angles", "", dtype, _rope_angles))
         found.append(Check("rope_table", "", dtype, _rope_table))
-    return found
+    return [*found, *_route_checks(info), *_table_checks()]
 
 
 def failure_of(check: Check, device: int) -> str | None:
     active = backend.active()
     try:
-        expected = check.run(check.dtype, np.copy)
         results = check.run(check.dtype, lambda array: transfer.upload(array, device))
-        for result, reference in zip(results, expected, strict=True):
+        if check.case is not None:
+            check.case.check(check.case.inputs(), results, active.download, 1)
+            return None
+        for result, reference in zip(results, check.run(check.dtype, np.copy), strict=True):
             require_close(active.download(result), reference, 0.0 if check.exact else tolerance(check.dtype))
     except WrongResultError as error:
         return str(error)

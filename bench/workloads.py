@@ -1,4 +1,4 @@
-"""What a case is: inputs, a call, its traffic and its reference. Each op's are in a `workload_*` module."""
+"""What a case is: inputs, a call, its traffic and its reference. The kinds are in the `workload_*` modules."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -52,8 +52,9 @@ class Case(ABC):
     target_us: float | None = None  # on an H100
     target_share: float | None = None  # of the copy bandwidth, on an H100
 
-    op: ClassVar[str]
-    axes: ClassVar[str]
+    @property
+    @abstractmethod
+    def op(self) -> str: ...
 
     @property
     @abstractmethod
@@ -91,6 +92,9 @@ class Case(ABC):
     @abstractmethod
     def outputs(self) -> dict[str, Shape]:
         """The `out=` arrays. A case that works in place, or allocates, has none."""
+
+    def output_dtype(self, name: str) -> DType:
+        return self.dtype
 
     @abstractmethod
     def bind(self, arrays: Arrays) -> Step:

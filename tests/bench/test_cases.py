@@ -6,7 +6,7 @@ import pytest
 from cuquant import formats
 from cuquant._runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from cuquant.bench.accuracy import spread_rows
-from cuquant.bench.cases import cases
+from cuquant.bench.cases import AXES, cases
 from cuquant.bench.measure import Trial
 from cuquant.bench.peer_calls import CPU_PEERS, PEERS
 from cuquant.bench.timing import HostDevice
@@ -93,7 +93,7 @@ def shrunk(case):
 
 
 @pytest.mark.parametrize(
-    "case", cases(gpu=True) + cases(gpu=False), ids=lambda case: "-".join(case.identity().values())
+    "case", cases(gpu=True, ops=AXES) + cases(gpu=False, ops=AXES), ids=lambda case: "-".join(case.identity().values())
 )
 def test_each_case_passes_its_check_when_shrunk(case):
     small = shrunk(case)

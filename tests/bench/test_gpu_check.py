@@ -8,6 +8,7 @@ import pytest
 from cuquant._runtime import backend
 from cuquant._runtime.installation import CudaUnavailableError
 from cuquant.bench import gpu_check
+from cuquant.bench.cases import OPS
 from cuquant.bench.check_jobs import Job, run_jobs
 from cuquant.bench.gpu_check import Step
 
@@ -36,6 +37,7 @@ def test_it_carries_on_after_a_failure_and_records_each_step(tmp_path, monkeypat
             "selftest": python("selftest", peek),
             "sanitize": Job("sanitize", [str(tmp_path / "no-such-tool")]),
             "bench": python("bench", bench),
+            "ops": python("ops", "pass"),
         }
         return {name: Step([job], 1) for name, job in jobs.items()}
 
@@ -43,7 +45,7 @@ def test_it_carries_on_after_a_failure_and_records_each_step(tmp_path, monkeypat
     assert gpu_check.main(["--out", str(out), "--rehearse"]) == 1
     text = (out / gpu_check.RECORD).read_text()
     record = json.loads(text)
-    assert [row["outcome"] for row in record["steps"]] == ["failed", "passed", "failed", "passed"]
+    assert [row["outcome"] for row in record["steps"]] == ["failed", "passed", "failed", "passed", "passed"]
     assert record["steps"][0]["summary"] == "1 failed, 1 passed in 0.1s"
     assert record["kernels"] == [{"function": "f<1>", "passed": ["aa"], "failed": ["bb"]}]
     assert (record["outcome"], record["gpu"], record["benchmark"]) == ("failed", None, {"rows": []})
@@ -55,10 +57,36 @@ def test_it_carries_on_after_a_failure_and_records_each_step(tmp_path, monkeypat
 
     assert gpu_check.main(["--out", str(out), "--rehearse", "--steps", "bench"]) == 0
     assert [row["step"] for row in json.loads((out / gpu_check.RECORD).read_text())["steps"]] == ["bench"]
+    assert capsys.readouterr().out.endswith("make gpu-check STEPS=ops\ngpu-check passed, in bench only\n")
+
+
+@pytest.mark.parametrize(
+    ("steps", "ran", "unreached", "status"),
+    [
+        ("", ["tests", "selftest", "sanitize", "bench"], ["ops"], 3),
+        ("correctness", ["tests", "selftest", "sanitize"], [], 0),
+        ("ops", ["ops"], [], 0),
+        ("all", list(gpu_check.STEPS), [], 0),
+    ],
+)
+def test_a_part_that_has_no_time_left_is_not_reached_and_never_passes(
+    steps, ran, unreached, status, tmp_path, monkeypatch, capsys
+):
+    plan = {name: Step([Job(name, ["true"])], 150 if name == "ops" else 1) for name in gpu_check.STEPS}
+    monkeypatch.setattr(gpu_check, "plan", lambda scratch, **options: plan)
+    monkeypatch.setattr(gpu_check, "_REHEARSAL_SECONDS", 100)
+    assert gpu_check.main(["--out", str(tmp_path), "--rehearse", "--steps", steps]) == status
+    record = json.loads((tmp_path / gpu_check.RECORD).read_text())
+    outcomes = {row["step"]: row["outcome"] for row in record["steps"]}
+    assert outcomes == dict.fromkeys(ran, "passed") | dict.fromkeys(unreached, "not reached")
+    assert record["not_run"] == [name for name in gpu_check.STEPS if name not in ran]
+    assert record["outcome"] == ("incomplete" if unreached else "passed")
+    assert capsys.readouterr().out.endswith("gpu-check passed\n") == (steps == "all")
 
 
 def test_a_step_that_hangs_leaves_the_later_ones_their_time(tmp_path):
-    steps = [Step([python("tests", "import time; time.sleep(600)")], 0), Step([python("bench", "pass")], 60)]
+    hanging, later = python("tests", "import time; time.sleep(600)"), python("selftest", "pass")
+    steps = {"tests": Step([hanging], 0), "selftest": Step([later], 60)}
     record = {}
     gpu_check.run_steps(record, steps, tmp_path, tmp_path, time.monotonic() + 60.2)
     assert [row["outcome"] for row in record["steps"]] == ["timed out", "passed"]
@@ -80,10 +108,14 @@ def test_a_sanitizer_passes_only_if_tests_ran_under_it_cleanly(log, outcome, tmp
     assert row["outcome"] == outcome
 
 
-def test_the_plan_leaves_the_tests_time_and_makes_six_logs(tmp_path):
-    steps = gpu_check.plan(tmp_path, rehearse=False, peers=True).values()
-    assert sum(step.reserved_seconds for step in steps) + 120 <= gpu_check._TOTAL_SECONDS < 8 * 60
-    assert len({job.name for step in steps for job in step.jobs}) == 6
+def test_each_part_fits_eight_minutes_and_together_they_time_every_op(tmp_path):
+    steps = gpu_check.plan(tmp_path, rehearse=False, peers=True)
+    for part in gpu_check.PARTS.values():
+        assert sum(steps[name].reserved_seconds for name in part) < gpu_check._PART_SECONDS < 8 * 60
+        assert sum(len(steps[name].jobs) for name in part) <= 6
+    jobs = [job for step in steps.values() for job in step.jobs]
+    assert len({job.name for job in jobs}) == len(jobs)
+    assert [word.removeprefix("--op=") for job in jobs for word in job.command if "--op=" in word] == list(OPS)
 
 
 def test_without_a_gpu_it_fails_and_writes_nothing(tmp_path, monkeypatch, capsys):

@@ -20,8 +20,10 @@ def made_up():
             row |= {"target_us": case.target_us, "met": False}
         if case.target_share:
             row |= {"target_share": case.target_share, "met": False}
+        if case.flops:
+            row["tflops"] = 12.3
         if case.launch_bound:
-            row |= {"no_overlap_us": 1240.0, "host_us": 45.6, "tflops": 12.3}
+            row |= {"no_overlap_us": 1240.0, "host_us": 45.6}
         rows.append(row)
         covering = [name for name, peer in PEERS.items() if peer.covers(case)]
         peer_rows += [{"peer": name, **case.identity(), **timing, "us": 617.25} for name in covering]
@@ -56,7 +58,9 @@ def test_relative_targets_are_shown_with_what_they_lack(made_up):
     assert "nf4 8x4096x14336 bitsandbytes 0.500x 4x MISSED" in text
     assert "q4_k 1x4096x14336 our int4, per byte 1.090x 0.893x met" in text  # 4.5 bits a weight over 4.125
     assert "and this card is Some card. unmeasured: a timing is missing, from GemLite." in text
-    assert text.endswith("Relative targets: 6 met, 8 missed, 8 unmeasured.")
+    assert "rms_norm 8192x4096 a copy 0.899x 0.9x MISSED rms_norm 8192x4096 torch.compile 0.500x 1x MISSED" in text
+    assert "attention int8 1x131072x8x128 2.7 TB/s 1.041x 1x met" in text
+    assert text.endswith(f"Relative targets: 8 met, {len(TARGETS) - 16} missed, 8 unmeasured.")
 
 
 def test_a_record_without_relative_targets_prints(tmp_path, capsys):

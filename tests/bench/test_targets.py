@@ -2,7 +2,7 @@ import pytest
 
 from cuquant.bench.cases import cases
 from cuquant.bench.peer_calls import PEERS
-from cuquant.bench.targets import OURS, TARGETS, judge
+from cuquant.bench.targets import OURS, TARGETS, Target, judge
 
 
 def target_of(variant, tokens, against):
@@ -22,10 +22,11 @@ def verdict(target, ours, **rivals):
     return judged
 
 
-def test_one_run_of_linear_times_all_that_the_targets_compare():
-    table = cases(gpu=True, ops=["linear"])
-    for target in TARGETS:
-        assert target.case in table
+def test_one_run_of_an_op_times_all_that_its_targets_compare():
+    tables = {op: cases(gpu=True, ops=[op]) for op in {target.case.op for target in TARGETS}}
+    assert all(target.case in tables[target.case.op] for target in TARGETS)
+    for target in (target for target in TARGETS if isinstance(target, Target)):
+        table = tables[target.case.op]
         assert target.rival_case in table
         assert all(PEERS[name].covers(target.rival_case) for name in target.rivals if name != OURS)
 
@@ -68,3 +69,31 @@ def test_a_peers_row_does_not_stand_in_for_another_case():
     target = target_of("nf4", 8, "bitsandbytes")
     other = {"peer": "bitsandbytes", **target_of("nf4", 16, "bitsandbytes").case.identity(), "us": 90}
     assert judge([target], [target.case.identity() | {"us": 1}], [other])[0]["outcome"] == "unmeasured"
+
+
+def outcomes(op, variant, ours, **peers):
+    chosen = [target for target in TARGETS if (target.case.op, target.case.variant) == (op, variant)]
+    identity = chosen[0].case.identity()
+    peer_rows = [{"peer": name, **identity, "us": us} for name, us in peers.items()]
+    return {row["against"]: row["outcome"] for row in judge(chosen, [identity | ours], peer_rows)}
+
+
+@pytest.mark.parametrize(
+    ("ours", "peers", "copy", "compiled"),
+    [
+        ({"us": 10, "copy_share": 0.9}, {"torch.compile": 9.9, "torch": 50}, "met", "missed"),
+        ({"us": 10, "copy_share": 0.899}, {"torch.compile": 10}, "missed", "met"),
+        ({"us": 10, "copy_share": 0.95}, {"torch": 50}, "met", "unmeasured"),
+        ({"failure": "wrong result"}, {"torch.compile": 10}, "unmeasured", "unmeasured"),
+    ],
+)
+def test_a_memory_bound_op_is_held_to_a_copy_and_to_torch_compile(ours, peers, copy, compiled):
+    assert outcomes("rms_norm", "", ours, **peers) == {"a copy": copy, "torch.compile": compiled}
+
+
+@pytest.mark.parametrize(("gbps", "us", "outcome"), [(2700, 99, "met"), (2699, 101, "missed")])
+def test_the_goals_of_attention(gbps, us, outcome):
+    for variant in ("int8", "int8 batch"):
+        assert outcomes("attention", variant, {"us": 1, "gbps": gbps}) == {"2.7 TB/s": outcome}
+    for variant in ("causal", "full"):
+        assert outcomes("attention", variant, {"us": us}, torch=70) == {"torch SDPA": outcome}

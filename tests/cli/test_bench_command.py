@@ -53,6 +53,14 @@ def test_without_a_gpu_it_says_that_the_timings_are_a_cpus_and_why(no_gpu, tmp_p
     assert "unfinished" not in saved
 
 
+def test_op_selects_rows_of_the_table(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(runner, "cases", cases)
+    monkeypatch.setattr(timing, "_MOST_SAMPLES", 1)
+    assert main(["bench", "--device", "cpu", "--op", "relu", "--op", "add", "--json", str(tmp_path / "out.json")]) == 0
+    assert [row["op"] for row in json.loads((tmp_path / "out.json").read_text())["rows"]] == ["add", "add", "relu"]
+    assert "add saturating" in capsys.readouterr().out
+
+
 def test_on_a_cpu_a_missing_peer_is_listed_unasked(monkeypatch, capsys):
     monkeypatch.setattr(peers, "cases", cases)
     monkeypatch.setattr(peers, "find_spec", lambda module: None)
@@ -77,7 +85,7 @@ def benchmark_on_emulator(arch, monkeypatch):
 
 
 def test_relative_targets_reach_the_text_and_the_json_even_of_a_stopped_run(monkeypatch, tmp_path, capsys):
-    def stop(report, commands, progress):
+    def stop(report, commands, progress, limits):
         progress(report, "peers")
         raise KeyboardInterrupt
 
@@ -106,7 +114,7 @@ def test_targets_are_shown_only_on_an_h100(arch, targets, monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("words", "status", "message"),
     [
-        (["bench", "--op", "gemm"], 2, "--op must be dequantize, matmul_int4, qk_norm_rope or linear, got 'gemm'"),
+        (["bench", "--op", "gemm"], 2, "--op must be dequantize, matmul_int4, qk_norm_rope, linear, attention, "),
         (["bench", "--device", "cuda:x"], 2, "--device must be auto, cpu, cuda or cuda:N, got 'cuda:x'"),
         (["bench", "--device", "cuda"], 1, "there is no NVIDIA driver. To mend it: install one"),
         (["bench", "--json", "no/such/folder/out.json"], 2, "cannot write --json"),

@@ -1,0 +1,66 @@
+import json
+
+import pytest
+
+from cuquant.bench import json_lines, records, report
+
+CARD = {"name": "Some card", "arch": "sm_90"}
+SETTING = {"date": "2000-01-01", "gpu": CARD, "versions": {}}
+
+
+def timings(op, us, *, peer=False):
+    row = {"op": op, "variant": "v", "shape": "1", "dtype": "bf16", "us": us, "spread": 0, "error": 0}
+    peers = {"peers": [{"peer": "torch", "version": "1"}], "peer_rows": [{"peer": "torch", **row}]} if peer else {}
+    return SETTING | {"copy_gbps": 1, "rows": [row | {"gbps": 1, "copy_share": 1}], **peers}
+
+
+def record(part, outcome="passed", **rest):
+    steps = [{"step": step, "outcome": outcome, "seconds": 1, "summary": ""} for step in records.PARTS[part]]
+    not_run = [step for step in records.STEPS if step not in records.PARTS[part]]
+    return SETTING | {"outcome": outcome, "not_run": not_run, "steps": steps, "kernels": [], "benchmark": None} | rest
+
+
+def printed(tmp_path, capsys, *saved):
+    for number, one in enumerate(saved):
+        json_lines.write(tmp_path / f"{number}.json", one)
+    report.main([*(str(tmp_path / f"{n}.json") for n in range(len(saved))), "--json", str(tmp_path / "all.json")])
+    return capsys.readouterr().out, json.loads((tmp_path / "all.json").read_text())
+
+
+def test_three_parts_make_one_record_that_has_passed(tmp_path, capsys):
+    kernels = [{"function": "f", "passed": ["aa"]}]
+    parts = [record("bench", benchmark=timings("linear", 5)), record("ops", benchmark=timings("add", 7, peer=True))]
+    text, merged = printed(tmp_path, capsys, record("correctness", kernels=kernels), *parts)
+    assert (merged["outcome"], merged["not_run"], merged["kernels"]) == ("passed", [], kernels)
+    assert all(
+        line in text for line in ("gpu-check passed.", "| v | 1 | bf16 | 5.00 |", "| add v | 1 | bf16 | torch |")
+    )
+
+
+def test_a_part_alone_has_not_passed_the_whole(tmp_path, capsys):
+    text, merged = printed(tmp_path, capsys, record("correctness"))
+    assert (merged["outcome"], merged["not_run"]) == ("incomplete", ["bench", "ops"])
+    assert "| ops | not run |" in text
+
+
+@pytest.mark.parametrize(("first", "second"), [("failed", "passed"), ("passed", "timed out")])
+def test_a_later_run_of_a_step_replaces_the_earlier(first, second):
+    merged = records.merge([record("correctness"), record("bench"), record("ops", first), record("ops", second)])
+    assert merged["outcome"] == ("passed" if second == "passed" else "failed")
+
+
+def test_a_kernel_that_ever_failed_has_failed():
+    runs = [[{"function": "f", "failed": ["aa"]}], [{"function": "f", "passed": ["aa", "bb"]}]]
+    merged = records.merge([record("correctness", kernels=kernels) for kernels in runs])
+    assert merged["kernels"] == [{"function": "f", "passed": ["bb"], "failed": ["aa"]}]
+
+
+def test_a_new_timing_does_not_stand_beside_an_old_peer():
+    merged = records.merge_benchmarks([timings("add", 7, peer=True), timings("add", 3)])
+    assert ([row["us"] for row in merged["rows"]], merged["peer_rows"]) == ([3], [])
+
+
+def test_records_of_different_cards_do_not_merge(tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        printed(tmp_path, capsys, record("bench"), record("ops", gpu={"name": "Another"}))
+    assert "got Some card and Another" in capsys.readouterr().err
