@@ -1,0 +1,1 @@
+"""Attention and its cache: validate, then run NumPy or plan the launches."""

@@ -1,0 +1,124 @@
+"""One checked call of attention, and the checks that it shares with the cache."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+from cuquant._runtime.array import Array
+from cuquant._runtime.dtypes import FLOATS
+from cuquant._runtime.libraries import wrap
+
+MAX_HEAD_DIM = 256
+MAX_TOKENS = 2**30 - 1  # kernels add and subtract positions in 32 bits
+
+
+class Stored(NamedTuple):
+    """Keys or values, (..., tokens, kv_heads, head_dim)."""
+
+    data: Array
+    scales: Array | None = None  # for int8 data, (..., tokens, kv_heads, groups)
+
+
+class Past(NamedTuple):
+    """A cache's arrays, all packed."""
+
+    keys: Stored
+    values: Stored
+    lengths: Array
+    group_size: int  # at most head_dim
+
+    @property
+    def capacity(self) -> int:
+        return self.keys.data.shape[1]
+
+    @property
+    def slots(self) -> dict[str, Array]:
+        named = {"keys": self.keys.data, "key scales": self.keys.scales}
+        named |= {"values": self.values.data, "value scales": self.values.scales}
+        return {f"the cache's {name}": array for name, array in named.items() if array is not None}
+
+
+class Band(NamedTuple):
+    """The first query sees the keys from `lowest` to `highest`, and each other query those one further on."""
+
+    lowest: int
+    highest: int
+    counts_from_length: bool  # whether a sequence's length in the cache is to be added to both
+
+
+def band_of(queries: int, new_keys: int, *, causal: bool, offset: int | None, window_left: int | None) -> Band:
+    position, far = new_keys - queries if offset is None else offset, 4 * MAX_TOKENS
+    lowest, highest = -far if window_left is None else position - window_left, position if causal else far
+    return Band(min(max(lowest, -far), far), min(max(highest, -far), far), offset is None)
+
+
+class Problem(NamedTuple):
+    q: Array
+    k: Array | None  # None, like v, only beside a past
+    v: Array | None
+    past: Past | None
+    mask: Array | None  # has q's leading axes and then (queries, keys), of which any may be 1
+    scale: float
+    band: Band
+
+    @property
+    def batch(self) -> int:
+        return math.prod(self.q.shape[:-3])
+
+    @property
+    def queries(self) -> int:
+        return self.q.shape[-3]
+
+    @property
+    def dim(self) -> int:
+        return self.q.shape[-1]
+
+    @property
+    def new_keys(self) -> int:
+        return 0 if self.k is None else self.k.shape[-3]
+
+    @property
+    def capacity(self) -> int:
+        return 0 if self.past is None else self.past.capacity
+
+    @property
+    def kv_heads(self) -> int:
+        if self.past is not None:
+            return self.past.keys.data.shape[-2]
+        assert self.k is not None
+        return self.k.shape[-2]
+
+    @property
+    def group(self) -> int:
+        """The query heads that share a KV head."""
+        return self.q.shape[-2] // self.kv_heads
+
+
+def checked_heads(value: Any, name: str) -> Array:
+    heads = wrap(value, name).require_dtype(name, FLOATS)
+    if len(heads.shape) < 3:
+        raise ValueError(f"{name} must have shape (..., sequence, heads, head_dim), got {heads.shape}")
+    if heads.shape[-1] > MAX_HEAD_DIM:
+        raise ValueError(f"{name}'s head_dim must be at most {MAX_HEAD_DIM}, got {heads.shape[-1]}")
+    if heads.shape[-3] > MAX_TOKENS:
+        raise ValueError(f"{name}'s sequence must be at most {MAX_TOKENS} long, got {heads.shape[-3]}")
+    return heads
+
+
+def checked_pair(k: Any, v: Any) -> tuple[Array, Array]:
+    keys = checked_heads(k, "k")
+    values = wrap(v, "v").require_dtype("v", (keys.dtype,))
+    if values.shape != keys.shape:
+        raise ValueError(f"v must have k's shape {keys.shape}, got {values.shape}")
+    return keys, values
+
+
+def require_fit(heads: Array, name: str, past: Past, *, any_head_count: bool = False) -> None:
+    """Leading axes count as one, so a cache of one sequence takes arrays with none."""
+    batch, _, kv_heads, dim = past.keys.data.shape
+    if (math.prod(heads.shape[:-3]), heads.shape[-1]) != (batch, dim) or not (
+        any_head_count or heads.shape[-2] == kv_heads
+    ):
+        expected = f"({batch}, sequence, {'heads' if any_head_count else kv_heads}, {dim})"
+        raise ValueError(f"{name} must have shape {expected} to match the cache, got {heads.shape}")
