@@ -9,6 +9,8 @@ from cuquant import formats
 from cuquant._checkpoint.errors import CheckpointError
 from cuquant._checkpoint.loading import load
 from cuquant._checkpoint.writing import save
+from cuquant._ops.attention.attend import attention
+from cuquant._ops.attention.kv_cache import KVCache
 from cuquant._ops.convrot import convrot
 from cuquant._ops.dequantize import dequantize, dequantize_blockwise, dequantize_nvfp4
 from cuquant._ops.embedding import embedding
@@ -25,7 +27,9 @@ __version__ = "0.1.0"
 
 __all__ = [
     "CheckpointError",
+    "KVCache",
     "QTensor",
+    "attention",
     "convrot",
     "dequantize",
     "dequantize_blockwise",

@@ -17,6 +17,9 @@ SOURCES = sorted([*(ROOT / "cuquant").rglob("*.py"), *(ROOT / "bench").rglob("*.
 LAYERS = ("_runtime", "formats", "_ops", "_checkpoint")
 
 SIGNATURES = {
+    "attention": "q, k, v, *, past=None, mask=None, scale=None, causal=False, offset=None, window_left=None, "
+    "dtype=None, out=None",
+    "KVCache": "batch, capacity, kv_heads, head_dim, *, dtype='int8', group_size=128, device='cpu'",
     "convrot": "x, *, size=256, dtype=None, out=None",
     "pack_bits": "codes, *, bits, layout, dtype=None, out=None",
     "unpack_bits": "packed, *, bits, layout, shape, signed=False, dtype=None, out=None",
