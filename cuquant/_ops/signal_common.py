@@ -1,0 +1,110 @@
+"""What the signal ops share: checks, the pieces of their launches, and slabs on the host."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cuquant._ops.elementwise_axes import Axes, has_whole_strides
+from cuquant._ops.host_decode import round_into
+from cuquant._runtime import checks
+from cuquant._runtime.arguments import Struct, divisor
+from cuquant._runtime.array import Array
+from cuquant._runtime.call import Call
+from cuquant._runtime.dtypes import FLOAT32, FLOATS
+from cuquant._runtime.libraries import wrap
+from cuquant._runtime.threads import for_each
+from cuquant.formats._base import Floats, Shape, slabs
+
+Slab: TypeAlias = tuple[slice, ...]
+
+SLAB_VALUES = 1 << 17
+_LARGEST = 2**31 - 1  # so that the product of two fits in 64 bits
+
+
+def floats(value: Any, name: str, *axes: str | int) -> Array:
+    """A float array with these axes: each is a length, or a name for any length."""
+    array = wrap(value, name).require_dtype(name, FLOATS)
+    pairs = zip(axes, array.shape, strict=False)
+    if len(array.shape) != len(axes) or any(isinstance(axis, int) and axis != length for axis, length in pairs):
+        expected = ", ".join(map(str, axes)) + "," * (len(axes) == 1)
+        raise ValueError(f"{name} must have shape ({expected}), got {array.shape}")
+    return array
+
+
+def bounded(value: Any, name: str, minimum: int) -> int:
+    number = checks.integer(value, name, minimum=minimum)
+    if number > _LARGEST:
+        raise ValueError(f"{name} must be at most {_LARGEST}, got {number}")
+    return number
+
+
+def two_axes(shape: Shape, axes: dict[str, Any]) -> tuple[int, int]:
+    """Two different axes of `x`, given by their arguments' names, counted from the first."""
+    count = len(shape)
+    if count < 2:
+        raise ValueError(f"x must have at least 2 axes, got shape {shape}")
+    for name, axis in axes.items():
+        if not -count <= checks.integer(axis, name) < count:
+            raise ValueError(f"{name} must be from {-count} to {count - 1} for x of shape {shape}, got {axis}")
+    first, second = (int(axis) % count for axis in axes.values())
+    if first == second:
+        raise ValueError(f"{' and '.join(axes)} must be different axes, got axis {first} twice")
+    return first, second
+
+
+def readable(call: Call, x: Array) -> Array:
+    """The kernels take any strides, but not a misaligned element."""
+    return x if has_whole_strides(x) else call.copy_of(x)
+
+
+def at_least_three(axes: Axes) -> Axes:
+    """Then one variant serves nearly every input."""
+    extra = max(3 - len(axes.lengths), 0)
+    return Axes(axes.lengths + (1,) * extra, tuple(strides + (0,) * extra for strides in axes.strides)).padded()
+
+
+def row_runs(shape: Shape, length: int, run: int) -> tuple[Struct, int]:
+    """The `RowRuns` of `kernels_cu/ops/row_runs.cuh`, and their number."""
+    per_row = checks.ceil_div(length + run - math.gcd(length, run), run)
+    count = math.prod(shape) // length * per_row
+    return Struct(f"RowRuns<{run}>", (np.int64(count), np.int64(length), divisor(per_row))), count
+
+
+def slabs_within(shape: Shape, values: int) -> list[Slab]:
+    """Boxes of at most about so many values, as long as they can be along the last axes."""
+    cuts, inner = [], 1
+    for length in reversed(shape):
+        cuts.append([slice(*span) for span in slabs(length, 1, values // inner)])
+        inner *= length
+    return list(itertools.product(*reversed(cuts)))
+
+
+def store(values: Floats, out: NDArray[Any]) -> None:
+    if out.dtype == FLOAT32:
+        out[...] = values
+    else:
+        round_into(values, out)
+
+
+def fill(out: NDArray[Any], values_of: Callable[[Slab], Floats], slab_values: int) -> None:
+    """Compute `out`, which is not empty, a slab at a time."""
+    with np.errstate(all="ignore"):
+        for_each(lambda slab: store(values_of(slab), out[slab]), slabs_within(out.shape, slab_values))
+
+
+def along(axis: int, index: Any) -> tuple[Any, ...]:
+    """An index into one axis, which is counted from the end."""
+    return (..., index, *(slice(None),) * (-1 - axis))
+
+
+def copy_with_zeros(x: NDArray[Any], axis: int, start: int, step: int, out: Floats) -> None:
+    """Along `axis`, `out[i] = x[start + i * step]`, or zero outside `x`."""
+    first, stop = (min(max(checks.ceil_div(end - start, step), 0), out.shape[axis]) for end in (0, x.shape[axis]))
+    out[along(axis, slice(first))] = out[along(axis, slice(stop, None))] = 0
+    out[along(axis, slice(first, stop))] = x[along(axis, slice(start + first * step, start + stop * step, step))]
