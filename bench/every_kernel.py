@@ -29,6 +29,7 @@ from cuquant.bench.every_integer import integer_launches
 from cuquant.bench.every_matmul import matmul_launches
 from cuquant.bench.every_reduction import reduction_launches
 from cuquant.bench.every_sample import sample_launches
+from cuquant.bench.every_signal import signal_launches
 from cuquant.bench.every_tiled import tiled_launches
 from cuquant.formats._base import FORMATS, Format, fitting_shape
 from cuquant.formats._dense import Dense
@@ -99,6 +100,7 @@ def every_kernel(info: DeviceInfo) -> list[Kernel]:
             elementwise_launches(info),
             reduction_launches(info),
             sample_launches(),
+            signal_launches(info),
             quantize_variants(placeholder),
             _rope(),
             _layout(),

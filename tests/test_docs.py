@@ -1,26 +1,21 @@
-"""The manual's examples run, and its links lead somewhere."""
+"""The manual's examples run, its generated table is current, and its links lead somewhere."""
 
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
 
-ROOT = Path(__file__).parent.parent
+import cuquant
+from tests.support import format_table, reference
+from tests.support.pages import PAGES, ROOT, examples, run_examples, text
 
 
-def run_examples(page):
-    names = {}
-    for example in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL):
-        exec(example, names)
-    return names
-
-
-def test_the_readme_example_approximates_the_dense_product():
+def test_the_readme_example_approximates_the_dense_product(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     names = run_examples("README.md")
     exact = names["x"].astype(np.float64) @ names["weight"].astype(np.float64).T
-    # A step is amax / 7.5, about 0.37 for 128 normal values, so the error is about 0.37 / sqrt(12) = 11%.
-    assert 0.08 < np.linalg.norm(names["y"] - exact) / np.linalg.norm(exact) < 0.14
+    # Sixteen levels span 32 normal values, about 4.1, so the error is about 4.1 / 15 / sqrt(12) = 8%.
+    assert 0.06 < np.linalg.norm(names["y"] - exact) / np.linalg.norm(exact) < 0.09
 
 
 def test_the_api_example_rotates_q_and_k_in_place():
@@ -35,7 +30,50 @@ def test_the_checkpoint_example_reads_back_what_it_saved():
     np.testing.assert_array_equal(names["values"], np.ones((4, 64), np.float32), strict=True)
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_the_linear_example_is_a_gated_layer():
+    names = run_examples("docs/linear.md")
+    x = names["x"].astype(np.float64)
+    gate, up = np.split(x @ reference.decode(names["gate_up"]).T, 2, axis=1)
+    exact = x + (gate / (1 + np.exp(-gate)) * up) @ reference.decode(names["down"]).T
+    np.testing.assert_allclose(names["y"], exact, rtol=2**-10, atol=4e-3)  # the hidden values are float16 too
+
+
+def test_the_sampling_examples():
+    names = run_examples("docs/ops.md")
+    assert names["token"].tolist() in ([1], [2])
+    assert names["best"].tolist() == [0]
+    assert names["profile"].ops["sample"].calls == 1
+
+
+def test_the_emulator_example_launches_a_kernel():
+    names = {}
+    exec(examples("docs/emulator.md")[0], names)
+    assert names["y"].get().tolist() == [[128] * 16]
+    assert [launch.entry for launch in names["gpu"].launches] == ["cuquant_matmul_streaming"]
+
+
+def test_every_page_with_code_is_run():
+    source = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("tests/**/test_*.py"))
+    assert [page for page in PAGES if examples(page) and f'examples("{page}")' not in source] == []
+
+
+def test_the_table_of_formats_is_current():
+    assert format_table.table() in text("docs/formats.md")
+
+
+def test_the_manual_names_every_public_function():
+    manual = "".join(map(text, PAGES))
+    assert [name for name in cuquant.__all__ if not re.search(rf"`(cuquant\.)?{name}[`(]", manual)] == []
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", re.sub(r"```.*?```", "", text(page), flags=re.DOTALL), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES)
 def test_links(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text(encoding="utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)(?:#([^)]*))?\)", text(page)):
+        path = (ROOT / page).parent / target if target else ROOT / page
+        assert path.exists(), target
+        assert not anchor or anchor in anchors(path), f"{target}#{anchor}"
