@@ -113,11 +113,16 @@ def test_a_short_prompt_splits_a_long_past(device, rng):
     assert device.is_host or device.kernels[-1] == "attention_merge"
 
 
-@pytest.mark.parametrize("stored", ["int8", F16], ids=str)
-def test_a_share_of_many_tiles_goes_round_the_ring(device, rng, stored, monkeypatch):
+@pytest.mark.parametrize(
+    ("dtype", "queries", "stored", "length"),
+    [(F16, DECODING, "int8", 1100), (F16, DECODING, F16, 1100), (F32, FEW, F32, 200)],
+    ids=str,
+)
+def test_a_block_with_many_tiles(device, rng, dtype, queries, stored, length, monkeypatch):
+    """Enough to go round the ring of slots, and for a row's largest score to change."""
     monkeypatch.setattr("cuquant._ops.attention.plans._MOST_SPLITS", 2)
-    cached = with_past(device, rng, F16, [1100], 1, 64, stored)
-    check(device, *operands(rng, F16, 1, DECODING, 3, 8, 1, 64), cached=cached, causal=True, window_left=1070)
+    cached = with_past(device, rng, dtype, [length], 1, 64, stored)
+    check(device, *operands(rng, dtype, 1, queries, 3, 8, 1, 64), cached=cached, causal=True, window_left=length - 30)
 
 
 @pytest.mark.parametrize("shape", [(2, 0, 70), (2, 1, 70), (0, 70), (2, 0, 1), ()], ids=str)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from cuquant._ops.attention.plans import is_addressable, keys_and_values, strided_heads
 from cuquant._ops.attention.problem import Past, Stored
-from cuquant._runtime.arguments import Pointer, Struct, divisor, reads_optional, writes
+from cuquant._runtime.arguments import Argument, Pointer, Struct, divisor, reads_optional, writes
 from cuquant._runtime.array import VECTOR_BYTES, Array
 from cuquant._runtime.checks import ceil_div
 from cuquant._runtime.dtypes import CUDA_NAMES, INT32
@@ -32,7 +32,7 @@ def _quantized(x: NDArray[Any], group_size: int) -> tuple[Floats, Floats]:
     values = x.astype(np.float32, order="C")
     largest = np.maximum.reduceat(np.abs(values), np.arange(0, x.shape[1], group_size), axis=1)
     scales = np.where(np.isfinite(largest), np.maximum(largest / np.float32(127), _SMALLEST_SCALE), _DEVICE_NAN)
-    scale_groups(values, 1 / scales, group_size, 0)
+    scale_groups(values, np.reciprocal(scales), group_size, 0)
     return np.nan_to_num(np.rint(values, out=values), copy=False), scales
 
 
@@ -73,7 +73,12 @@ def plan_append(past: Past, faults: Array, k: Array, v: Array, counts: Array | N
         has_runs = dim % _LANE_COLUMNS == past.group_size % _LANE_COLUMNS == 0
         run = _LANE_COLUMNS if has_runs and all(is_addressable(array, VECTOR_BYTES) for array in (k, v)) else 1
         resident = 2 if run > 1 else 1
-        sizes = (np.int32(dim), np.int32(past.group_size), np.uint32(log2_team), *map(divisor, (groups, heads, blocks)))
+        sizes: tuple[Argument, ...] = (
+            np.int32(dim),
+            np.int32(past.group_size),
+            np.uint32(log2_team),
+            *map(divisor, (groups, heads, blocks)),
+        )
         arguments = (
             keys_and_values(strided_heads(k), strided_heads(v)),
             _slots_argument(past.keys),

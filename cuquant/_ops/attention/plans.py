@@ -10,7 +10,7 @@ import numpy as np
 
 from cuquant._ops.attention.problem import MAX_TOKENS, Problem, Stored
 from cuquant._ops.rope_launch import head_strides
-from cuquant._runtime.arguments import Pointer, Struct, divisor, reads, reads_bytes, reads_optional
+from cuquant._runtime.arguments import Argument, Pointer, Struct, divisor, reads, reads_bytes, reads_optional
 from cuquant._runtime.array import VECTOR_BYTES, Array
 from cuquant._runtime.backend import DeviceInfo
 from cuquant._runtime.checks import ceil_div
@@ -59,7 +59,7 @@ def _flash_shapes(padded: int, rows: int, masked: bool, scale_groups: int) -> li
     shapes = []
     # A second tile halves the reads of shared memory for each product.
     if rows > _FEW_ROWS and scale_groups <= 1 and padded <= (64 if masked else 128):
-        shapes.append((1, 2, 32 if scale_groups else 64))
+        shapes.append((1, 2, 32 if scale_groups or masked else 64))
     if padded <= (128 if masked or scale_groups else 192):
         shapes.append((1, 1, 64))
     return [*shapes, (1, 1, 32)]
@@ -166,7 +166,7 @@ def _mask_argument(mask: Array | None) -> Struct:
     assert strides is not None
     length = mask.shape[-1]
     limits = np.uint32(max(length - 1, 0) if mask.strides[-1] else 0), np.int32(MAX_TOKENS if length == 1 else length)
-    fields = (reads_bytes(mask) if is_boolean else reads(mask), *map(np.int64, strides), *limits)
+    fields: tuple[Argument, ...] = (reads_bytes(mask) if is_boolean else reads(mask), *map(np.int64, strides), *limits)
     return Struct(f"GivenMask<{'u8' if is_boolean else CUDA_NAMES[mask.dtype]}>", fields)
 
 
@@ -175,7 +175,7 @@ def _inputs_argument(problem: Problem, route: Route, splits: int) -> Struct:
     # What is absent has no keys, so any array of the right type can stand for it.
     new = [q if array is None else strided_heads(array) for array in (problem.k, problem.v)]
     old = new if past is None else [_stored_heads(stored, past.group_size) for stored in (past.keys, past.values)]
-    sizes = (
+    sizes: tuple[Argument, ...] = (
         *map(np.int32, (problem.dim, problem.queries, problem.new_keys, problem.capacity)),
         reads_optional(None if past is None else past.lengths, INT32),
         np.int64(band.lowest),
