@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cuquant._ops.elementwise_axes import broadcast_strides, strided_struct, widest_run
-from cuquant._ops.signal_common import bounded, copy_with_zeros, floats, readable, slabs_within, store
+from cuquant._ops.host_slabs import slabs_within, store
+from cuquant._ops.signal_common import bounded, copy_with_zeros, floats, readable
 from cuquant._runtime.arguments import Struct, divisor, reads, reads_optional, writes
 from cuquant._runtime.array import Array
 from cuquant._runtime.backend import DeviceInfo

@@ -16,14 +16,13 @@ from cuquant._ops.elementwise_axes import (
     strided_struct,
     widest_run,
 )
+from cuquant._ops.host_slabs import Slab, fill
 from cuquant._ops.signal_common import (
     SLAB_VALUES,
-    Slab,
     along,
     at_least_three,
     bounded,
     copy_with_zeros,
-    fill,
     floats,
     readable,
     row_runs,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,16 +18,14 @@ from cuquant._ops.elementwise_axes import (
     strided_struct,
     widest_run,
 )
-from cuquant._ops.elementwise_operands import Operand, Slab, Values
-from cuquant._ops.host_decode import round_into
+from cuquant._ops.elementwise_operands import Operand, Values
+from cuquant._ops.host_slabs import Slab, fill
 from cuquant._runtime.arguments import Struct, writes
 from cuquant._runtime.array import Array
 from cuquant._runtime.call import Call, Result
 from cuquant._runtime.checks import ceil_div
-from cuquant._runtime.dtypes import BFLOAT16, FLOAT16, INT8
 from cuquant._runtime.kernels import Launch
-from cuquant._runtime.threads import for_each
-from cuquant.formats._base import Floats, Shape, slabs
+from cuquant.formats._base import Floats, Shape
 
 _THREADS = 128
 _MOST_AXES_IN_REGISTERS = 6  # for several runs at once
@@ -72,32 +70,11 @@ def plan_elementwise(function: Function, operands: Sequence[Operand], out: Array
     return Launch("ops/elementwise.cuh", f"elementwise<{run}, {runs}>", arguments, blocks, _THREADS)
 
 
-def _slabs_of(shape: Shape) -> Iterator[Slab]:
-    cuts, inner = [], 1
-    for length in reversed(shape):
-        cuts.append([slice(*span) for span in slabs(length, 1, _SLAB_VALUES // inner)])
-        inner *= length
-    return itertools.product(*reversed(cuts))
-
-
-def _store(values: Floats, out: NDArray[Any]) -> None:
-    if out.dtype == INT8:
-        out[...] = np.nan_to_num(np.rint(values).clip(-128, 127), copy=False)
-    elif out.dtype in (FLOAT16, BFLOAT16):  # not if it is byte-swapped
-        round_into(values, out)
-    else:
-        out[...] = values
-
-
 def _apply_on_host(function: Function, operands: Sequence[Operand], out: NDArray[Any]) -> None:
-    target = np.atleast_1d(out)
+    def values_of(slab: Slab) -> Floats:
+        return function.on_host(*(operand.on_host(slab).astype(np.float32, copy=False) for operand in operands))
 
-    def apply_to(slab: Slab) -> None:
-        values = (operand.on_host(slab).astype(np.float32, copy=False) for operand in operands)
-        _store(function.on_host(*values), target[slab])
-
-    with np.errstate(all="ignore"):
-        for_each(apply_to, _slabs_of(target.shape))
+    fill(np.atleast_1d(out), values_of, _SLAB_VALUES)
 
 
 def write(call: Call, function: Function, operands: Sequence[Operand], out: Array) -> None:

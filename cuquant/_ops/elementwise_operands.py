@@ -4,19 +4,18 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cuquant._ops.elementwise_axes import Strides, broadcast_strides, has_whole_strides, sliced, strided_struct
+from cuquant._ops.host_slabs import Slab
 from cuquant._runtime.arguments import Struct, reads
 from cuquant._runtime.array import Array
 from cuquant._runtime.call import Call
 from cuquant._runtime.dtypes import CUDA_NAMES
 from cuquant.formats._base import Shape
-
-Slab: TypeAlias = tuple[slice, ...]  # of the result, with a start and a stop on each axis
 
 
 def _part(values: NDArray[Any], slab: Slab) -> NDArray[Any]:

@@ -15,6 +15,7 @@ from cuquant._ops.conditioning import require_rows_for
 from cuquant._ops.elementwise_apply import broadcast_shape
 from cuquant._ops.elementwise_axes import has_whole_strides
 from cuquant._ops.embedding import require_in_range
+from cuquant._ops.host_slabs import Slab
 from cuquant._ops.norms_launch import (
     Modulation,
     group_axes,
@@ -24,7 +25,7 @@ from cuquant._ops.norms_launch import (
     plan_softmax,
     row_steps,
 )
-from cuquant._ops.slices_host import EXPONENTIALS, MOMENTS, SUM_OF_SQUARES, Slab, State, normalize_on_host
+from cuquant._ops.slices_host import EXPONENTIALS, MOMENTS, SUM_OF_SQUARES, State, normalize_on_host
 from cuquant._runtime import checks
 from cuquant._runtime.array import Array, broadcast, packed_strides
 from cuquant._runtime.call import Call

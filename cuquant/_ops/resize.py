@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cuquant._ops.elementwise_axes import broadcast_strides, lengths_struct, merged_axes, strided_struct, widest_run
-from cuquant._ops.signal_common import SLAB_VALUES, Slab, along, at_least_three, fill, readable, two_axes
+from cuquant._ops.host_slabs import Slab, fill
+from cuquant._ops.signal_common import SLAB_VALUES, along, at_least_three, readable, two_axes
 from cuquant._runtime import checks
 from cuquant._runtime.arguments import Struct, boolean, divisor, reads, writes
 from cuquant._runtime.array import VECTOR_BYTES, Array

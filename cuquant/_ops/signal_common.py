@@ -1,27 +1,21 @@
-"""What the signal ops share: checks, the pieces of their launches, and slabs on the host."""
+"""What the signal ops share: checks, the pieces of their launches, and padding on the host."""
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cuquant._ops.elementwise_axes import Axes, has_whole_strides
-from cuquant._ops.host_decode import round_into
 from cuquant._runtime import checks
 from cuquant._runtime.arguments import Struct, divisor
 from cuquant._runtime.array import Array
 from cuquant._runtime.call import Call
-from cuquant._runtime.dtypes import FLOAT32, FLOATS
+from cuquant._runtime.dtypes import FLOATS
 from cuquant._runtime.libraries import wrap
-from cuquant._runtime.threads import for_each
-from cuquant.formats._base import Floats, Shape, slabs
-
-Slab: TypeAlias = tuple[slice, ...]
+from cuquant.formats._base import Floats, Shape
 
 SLAB_VALUES = 1 << 17
 _LARGEST = 2**31 - 1  # so that the product of two fits in 64 bits
@@ -49,10 +43,7 @@ def two_axes(shape: Shape, axes: dict[str, Any]) -> tuple[int, int]:
     count = len(shape)
     if count < 2:
         raise ValueError(f"x must have at least 2 axes, got shape {shape}")
-    for name, axis in axes.items():
-        if not -count <= checks.integer(axis, name) < count:
-            raise ValueError(f"{name} must be from {-count} to {count - 1} for x of shape {shape}, got {axis}")
-    first, second = (int(axis) % count for axis in axes.values())
+    first, second = (checks.axis(axis, name, count) for name, axis in axes.items())
     if first == second:
         raise ValueError(f"{' and '.join(axes)} must be different axes, got axis {first} twice")
     return first, second
@@ -74,28 +65,6 @@ def row_runs(shape: Shape, length: int, run: int) -> tuple[Struct, int]:
     per_row = checks.ceil_div(length + run - math.gcd(length, run), run)
     count = math.prod(shape) // length * per_row
     return Struct(f"RowRuns<{run}>", (np.int64(count), np.int64(length), divisor(per_row))), count
-
-
-def slabs_within(shape: Shape, values: int) -> list[Slab]:
-    """Boxes of at most about so many values, as long as they can be along the last axes."""
-    cuts, inner = [], 1
-    for length in reversed(shape):
-        cuts.append([slice(*span) for span in slabs(length, 1, values // inner)])
-        inner *= length
-    return list(itertools.product(*reversed(cuts)))
-
-
-def store(values: Floats, out: NDArray[Any]) -> None:
-    if out.dtype == FLOAT32:
-        out[...] = values
-    else:
-        round_into(values, out)
-
-
-def fill(out: NDArray[Any], values_of: Callable[[Slab], Floats], slab_values: int) -> None:
-    """Compute `out`, which is not empty, a slab at a time."""
-    with np.errstate(all="ignore"):
-        for_each(lambda slab: store(values_of(slab), out[slab]), slabs_within(out.shape, slab_values))
 
 
 def along(axis: int, index: Any) -> tuple[Any, ...]:

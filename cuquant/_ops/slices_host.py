@@ -14,13 +14,11 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from cuquant._ops.host_decode import round_into
+from cuquant._ops.host_slabs import Slab, store
 from cuquant._runtime.checks import ceil_div
-from cuquant._runtime.dtypes import FLOAT32
 from cuquant._runtime.threads import for_each
 from cuquant.formats._base import Floats
 
-Slab: TypeAlias = tuple[slice, ...]
 State: TypeAlias = Any  # arrays, with length 1 along the gathered axes
 
 _SLAB_VALUES = 1 << 17
@@ -108,18 +106,11 @@ def _gathered(statistic: Statistic, x: NDArray[Any], axes: tuple[int, ...], slab
     return functools.reduce(statistic.merge, (states[first] for first in sorted(states)))
 
 
-def _store(values: NDArray[Any], out: NDArray[Any]) -> None:
-    if out.dtype == FLOAT32:
-        out[...] = values
-    else:
-        round_into(values.astype(np.float32, copy=False), out)
-
-
 def reduce_on_host(
     statistic: Statistic, finish: Callable[[State], Any], x: NDArray[Any], axes: tuple[int, ...], out: NDArray[Any]
 ) -> None:
     """`out` is not empty, and has x's axes: at least one, with length 1 along `axes`."""
-    _for_each_tile(x, axes, lambda tile, slabs: _store(finish(_gathered(statistic, x, axes, slabs)), out[tile]))
+    _for_each_tile(x, axes, lambda tile, slabs: store(finish(_gathered(statistic, x, axes, slabs)), out[tile]))
 
 
 def normalize_on_host(
@@ -134,9 +125,9 @@ def normalize_on_host(
     def normalize(tile: Slab, slabs: list[Slab]) -> None:
         if len(slabs) == 1:  # widened only once
             values = _floats(x, tile)
-            _store(normalized(values, statistic.of(values, axes), tile), out[tile])
+            store(normalized(values, statistic.of(values, axes), tile), out[tile])
         else:
             state = _gathered(statistic, x, axes, slabs)
-            for_each(lambda slab: _store(normalized(_floats(x, slab), state, slab), out[slab]), slabs)
+            for_each(lambda slab: store(normalized(_floats(x, slab), state, slab), out[slab]), slabs)
 
     _for_each_tile(x, axes, normalize)

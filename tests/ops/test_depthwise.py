@@ -92,8 +92,8 @@ def test_the_host_works_in_slabs(rng, monkeypatch, shape, axes, dilation):
     ("change", "error", "message"),
     [
         ({"x": np.ones(4, F32)}, ValueError, "x must have at least 2 axes"),
-        ({"axis": 3}, ValueError, r"axis must be from -3 to 2 for x of shape \(2, 5, 4\), got 3"),
-        ({"channel_axis": -4}, ValueError, "channel_axis must be from -3 to 2"),
+        ({"axis": 3}, ValueError, "axis must be at least -3 and below 3, the number of axes, got 3"),
+        ({"channel_axis": -4}, ValueError, "channel_axis must be at least -3 and below 3"),
         ({"axis": 2}, ValueError, "axis and channel_axis must be different axes"),
         ({"axis": 1.0}, TypeError, "axis must be an integer"),
         ({"weight": np.ones((4, 1, 3), F32)}, ValueError, r"weight must have shape \(4, K\), got \(4, 1, 3\)"),

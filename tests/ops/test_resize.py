@@ -109,7 +109,7 @@ def test_the_host_works_in_slabs(rng, monkeypatch, values):
         ({"size": (3, -1)}, ValueError, r"size\[1\] must be at least 0"),
         ({"size": (3.0, 3)}, TypeError, r"size\[0\] must be an integer"),
         ({"size": (3, 2**60)}, ValueError, r"size\[1\] times x's length must be below"),
-        ({"axes": (0, 2)}, ValueError, r"axes\[1\] must be from -2 to 1"),
+        ({"axes": (0, 2)}, ValueError, r"axes\[1\] must be at least -2 and below 2"),
         ({"axes": (1, -1)}, ValueError, "must be different axes, got axis 1 twice"),
         ({"align_corners": "no"}, TypeError, "align_corners must be True or False"),
     ],
