@@ -1,0 +1,164 @@
+"""`torch.ops.cuquant`: the ops and their fake kernels. Every result is new and contiguous."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.library import custom_op
+
+import cuquant
+from cuquant.torch._layouts import weight_from
+
+SLAB_BYTES = 32_000_000  # of decoded weights, in the backward pass
+
+_WEIGHT = "Tensor[] arrays, str layout, int[] shape"
+
+
+def _require_one_device(arguments: dict[str, Any]) -> None:
+    """One meta tensor sends a call to the fake kernel, whose result would be uninitialised memory."""
+    tensors = {
+        "w" if name == "arrays" else name: value[0] if name == "arrays" else value for name, value in arguments.items()
+    }
+    (first, device), *others = ((name, value.device) for name, value in tensors.items() if isinstance(value, Tensor))
+    for name, own in others:
+        if own != device:
+            raise ValueError(f"{name} is on {own} but {first} is on {device}: move them to one device")
+
+
+def _op(name: str, schema: str, fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+    def define(kernel: Callable[..., Any]) -> Any:
+        op = custom_op(f"cuquant::{name}", kernel, mutates_args=(), schema=schema)
+        names = [argument.name for argument in getattr(torch.ops.cuquant, name).default._schema.arguments]
+
+        def checked_fake(*arguments: Any) -> Any:
+            _require_one_device(dict(zip(names, arguments, strict=True)))
+            return fake(*arguments)
+
+        op.register_fake(checked_fake)
+        return op
+
+    return define
+
+
+def _fake_linear(x: Tensor, arrays: Any, layout: str, shape: list[int], *options: Any) -> Tensor:
+    _, activation, _, experts, dtype = options
+    tokens = x.shape[:-1] if experts is None else experts.shape
+    return x.new_empty((*tokens, shape[-2] // 2 if activation == "swiglu" else shape[-2]), dtype=dtype)
+
+
+@_op(
+    "linear",
+    f"(Tensor x, {_WEIGHT}, Tensor? bias, str? activation, Tensor? residual, Tensor? experts, ScalarType dtype)"
+    " -> Tensor",
+    _fake_linear,
+)
+def linear(x: Tensor, arrays: list[Tensor], layout: str, shape: list[int], *options: Any) -> Tensor:
+    bias, activation, residual, experts, dtype = options
+    w = weight_from(arrays, layout, shape)
+    return cuquant.linear(x, w, bias, activation=activation, residual=residual, experts=experts, dtype=dtype)
+
+
+@_op(
+    "linear_transposed",
+    f"(Tensor y, {_WEIGHT}) -> Tensor",
+    lambda y, arrays, layout, shape: y.new_empty((*y.shape[:-1], shape[1])),
+)
+def linear_transposed(y: Tensor, arrays: list[Tensor], layout: str, shape: list[int]) -> Tensor:
+    """`y @ w`, decoding a slab of rows at a time. The slabs' products are summed in float32."""
+    w, (rows, columns) = weight_from(arrays, layout, shape), shape
+    dtype = y.dtype if y.is_cuda else torch.float32  # few CPUs multiply 16-bit floats quickly
+    step = max(SLAB_BYTES // max(columns * dtype.itemsize, 1), 1)
+    with torch.autocast(y.device.type, enabled=False):
+        if rows <= step:
+            return (y.to(dtype) @ cuquant.dequantize(w, dtype=dtype)).to(y.dtype).contiguous()
+        slab = y.new_empty((step, columns), dtype=dtype)
+        total = y.new_zeros((*y.shape[:-1], columns), dtype=torch.float32)
+        for part, indices in zip(y.split(step, -1), torch.arange(rows, device=y.device).split(step), strict=True):
+            total += part.to(dtype) @ cuquant.embedding(indices, w, out=slab[: len(indices)])
+    return total.to(y.dtype)
+
+
+@_op(
+    "dequantize",
+    f"({_WEIGHT}, ScalarType dtype) -> Tensor",
+    lambda arrays, layout, shape, dtype: arrays[0].new_empty(shape, dtype=dtype),
+)
+def dequantize(arrays: list[Tensor], layout: str, shape: list[int], dtype: torch.dtype) -> Tensor:
+    return cuquant.dequantize(weight_from(arrays, layout, shape, dtype))
+
+
+@_op(
+    "embedding",
+    f"(Tensor indices, {_WEIGHT}, ScalarType dtype) -> Tensor",
+    lambda indices, arrays, layout, shape, dtype: indices.new_empty((*indices.shape, shape[-1]), dtype=dtype),
+)
+def embedding(indices: Tensor, arrays: list[Tensor], layout: str, shape: list[int], dtype: torch.dtype) -> Tensor:
+    return cuquant.embedding(indices, weight_from(arrays, layout, shape, dtype))
+
+
+@_op(
+    "qk_norm_rope",
+    "(Tensor q, Tensor? k, Tensor? table, Tensor? q_weight, Tensor? k_weight, float? eps, Tensor? positions,"
+    " SymInt? offset, bool interleaved, ScalarType dtype) -> Tensor[]",
+    lambda q, k, *options: [x.new_empty(x.shape, dtype=options[-1]) for x in (q, k) if x is not None],
+)
+def qk_norm_rope(q: Tensor, k: Tensor | None, table: Tensor | None, *options: Any) -> list[Tensor]:
+    q_weight, k_weight, eps, positions, offset, interleaved, dtype = options
+    norm = {"q_weight": q_weight, "k_weight": k_weight, "eps": eps}
+    positions = offset if positions is None else positions
+    results = cuquant.qk_norm_rope(q, k, table, **norm, positions=positions, interleaved=interleaved, dtype=dtype)
+    return [result for result in results if result is not None]
+
+
+@_op(
+    "rms_norm",
+    "(Tensor x, Tensor? weight, float eps, ScalarType dtype) -> Tensor",
+    lambda x, weight, eps, dtype: x.new_empty(x.shape, dtype=dtype),
+)
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float, dtype: torch.dtype) -> Tensor:
+    return cuquant.rms_norm(x, weight, eps=eps, dtype=dtype)
+
+
+def _broadcast(dtype: torch.dtype, *arrays: Tensor) -> Tensor:
+    return arrays[0].new_empty(torch.broadcast_shapes(*(array.shape for array in arrays)), dtype=dtype)
+
+
+def _fake_modulate(x: Tensor, scale: Tensor, shift: Tensor, indices: Tensor | None, *options: Any) -> Tensor:
+    return _broadcast(options[-1], x, *((scale, shift) if indices is None else ()))
+
+
+@_op("modulate", "(Tensor x, Tensor scale, Tensor shift, Tensor? indices, ScalarType dtype) -> Tensor", _fake_modulate)
+def modulate(x: Tensor, scale: Tensor, shift: Tensor, indices: Tensor | None, dtype: torch.dtype) -> Tensor:
+    return cuquant.modulate(x, scale, shift, indices, dtype=dtype)
+
+
+@_op(
+    "rms_modulate",
+    "(Tensor x, Tensor scale, Tensor shift, Tensor? indices, Tensor? weight, float eps, ScalarType dtype) -> Tensor",
+    _fake_modulate,
+)
+def rms_modulate(x: Tensor, scale: Tensor, shift: Tensor, indices: Tensor | None, *options: Any) -> Tensor:
+    weight, eps, dtype = options
+    return cuquant.rms_modulate(x, scale, shift, indices, weight=weight, eps=eps, dtype=dtype)
+
+
+@_op(
+    "gate_add",
+    "(Tensor x, Tensor y, Tensor gate, Tensor? indices, ScalarType dtype) -> Tensor",
+    lambda x, y, gate, indices, dtype: _broadcast(dtype, x, y, *((gate,) if indices is None else ())),
+)
+def gate_add(x: Tensor, y: Tensor, gate: Tensor, indices: Tensor | None, dtype: torch.dtype) -> Tensor:
+    return cuquant.gate_add(x, y, gate, indices, dtype=dtype)
+
+
+@_op(
+    "missing_gradient",
+    "(Tensor incoming, SymInt[] shape, ScalarType dtype, str what) -> Tensor",
+    lambda incoming, shape, dtype, what: incoming.new_empty(shape, dtype=dtype),
+)
+def missing_gradient(incoming: Tensor, shape: list[int], dtype: torch.dtype, what: str) -> Tensor:
+    """Raises when it runs but not when it is traced: `torch.compile` traces a backward pass that may never run."""
+    raise RuntimeError(f"cuquant has no gradient for {what}: detach its inputs, or use torch's own ops to train")

@@ -1,0 +1,158 @@
+"""The custom ops, called as their namesakes in `cuquant` are."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
+
+import cuquant
+from cuquant._runtime import checks
+from cuquant._runtime.dtypes import float_dtype
+from cuquant.formats._qtensor import QTensor
+from cuquant.torch import _custom_ops as ops
+from cuquant.torch import _gradients
+from cuquant.torch._layouts import layout_of
+from cuquant.torch._packed_weight import PackedWeight
+
+_gradients.register()
+
+
+def _require_tensors(required: dict[str, Any], **optional: Any) -> None:
+    for name, value in {**required, **optional}.items():
+        if isinstance(value, Tensor):
+            if unpack_dual(value).tangent is not None:  # which a custom op would drop
+                raise RuntimeError(f"{name} has a forward-mode tangent, and cuquant's ops have no such gradient")
+        elif value is not None or name in required:
+            raise TypeError(f"{name} must be a torch tensor, got {type(value).__name__}")
+
+
+def _chosen(dtype: Any, default: torch.dtype) -> torch.dtype:
+    if dtype is None or isinstance(dtype, torch.dtype):
+        return default if dtype is None else dtype
+    return getattr(torch, dtype if dtype in ("float32", "float16", "bfloat16") else float_dtype(dtype).name)
+
+
+def _flattened(w: Any) -> tuple[tuple[list[Tensor], str, list[int]], torch.dtype]:
+    """A weight as the custom ops take it, and what it decodes to."""
+    if isinstance(w, PackedWeight):
+        return (list(w._buffers.values()), w.layout, list(w.shape)), w.dtype
+    if isinstance(w, Tensor):
+        _require_tensors({"w": w})
+        return ([w], "Dense(): data", list(w.shape)), torch.float32 if w.dtype.itemsize == 1 else w.dtype
+    if not isinstance(w, QTensor):
+        raise TypeError(f"w must be a QTensor, a layer's weight or a torch tensor, got {type(w).__name__}")
+    for name, array in w._arrays.items():
+        if not isinstance(array, Tensor):
+            raise TypeError(
+                f"w's {name} must be a torch tensor, got {type(array).__name__}: pass w.to(torch.device({w.device!r}))"
+            )
+    return (list(w._arrays.values()), layout_of(w.format, w._arrays), list(w.shape)), getattr(torch, w.dtype.name)
+
+
+def autocast(x: Tensor) -> Tensor:
+    """Only `x`: torch's own rule for an op would cast the scales too."""
+    kind = "cuda" if x.is_cuda else "cpu"
+    if torch.is_autocast_enabled(kind) and x.is_floating_point():
+        return x if x.dtype == torch.float64 else x.to(torch.get_autocast_dtype(kind))
+    return x
+
+
+def _is_unobserved(x: Any, bias: Any) -> bool:
+    """Whether neither autograd nor any tracer needs to see a call."""
+    if torch.compiler.is_compiling() or type(x) is not Tensor or x.is_meta:
+        return False
+    if torch.is_grad_enabled() and (x.requires_grad or getattr(bias, "requires_grad", False)):
+        return False
+    return not (torch._C._len_torch_dispatch_stack() or torch.jit.is_tracing())
+
+
+def linear(
+    x: Tensor,
+    w: Any,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+    experts: Tensor | None = None,
+    dtype: Any = None,
+) -> Tensor:
+    """`cuquant.linear` as a custom op. `w` is a QTensor of tensors, a layer's `weight` or a dense tensor.
+
+    Without `activation` and `experts`, it has gradients for `x`, `bias` and `residual`, and saves only the packed
+    weight for them. Under autocast, `x` is cast and nothing else.
+    """
+    if isinstance(w, PackedWeight) and residual is None and _is_unobserved(x, bias):
+        # The dispatcher takes longer than a token's kernel does.
+        return cuquant.linear(autocast(x), w.live_qtensor(), bias, activation=activation, experts=experts, dtype=dtype)
+    _require_tensors({"x": x}, bias=bias, residual=residual, experts=experts)
+    x = autocast(x)
+    return ops.linear(x, *_flattened(w)[0], bias, activation, residual, experts, _chosen(dtype, x.dtype))
+
+
+def dequantize(w: Any, *, dtype: Any = None) -> Tensor:
+    """`cuquant.dequantize` as a custom op, with no gradient. `w` is as for `linear`."""
+    weight, default = _flattened(w)
+    return ops.dequantize(*weight, _chosen(dtype, default))
+
+
+def embedding(indices: Tensor, w: Any, *, dtype: Any = None) -> Tensor:
+    """`cuquant.embedding` as a custom op, with no gradient. `w` is as for `linear`."""
+    _require_tensors({"indices": indices})
+    weight, default = _flattened(w)
+    return ops.embedding(indices, *weight, _chosen(dtype, default))
+
+
+def qk_norm_rope(
+    q: Tensor,
+    k: Tensor | None,
+    table: Tensor | None,
+    *,
+    q_weight: Tensor | None = None,
+    k_weight: Tensor | None = None,
+    eps: float | None = 1e-6,
+    positions: Tensor | int | None = None,
+    interleaved: bool = False,
+    dtype: Any = None,
+) -> tuple[Tensor, Tensor | None]:
+    """`cuquant.qk_norm_rope` as a custom op, with no gradient."""
+    places, offset = (None, positions) if isinstance(positions, int | torch.SymInt) else (positions, None)
+    _require_tensors({"q": q}, k=k, table=table, q_weight=q_weight, k_weight=k_weight, positions=places)
+    rotation = places, offset, checks.flag(interleaved, "interleaved")
+    results = ops.qk_norm_rope(q, k, table, q_weight, k_weight, eps, *rotation, _chosen(dtype, q.dtype))
+    return results[0], None if k is None else results[1]
+
+
+def rms_norm(x: Tensor, weight: Tensor | None = None, *, eps: float = 1e-6, dtype: Any = None) -> Tensor:
+    """`cuquant.rms_norm` as a custom op, with no gradient."""
+    _require_tensors({"x": x}, weight=weight)
+    return ops.rms_norm(x, weight, eps, _chosen(dtype, x.dtype))
+
+
+def modulate(x: Tensor, scale: Tensor, shift: Tensor, indices: Tensor | None = None, *, dtype: Any = None) -> Tensor:
+    """`cuquant.modulate` as a custom op, with no gradient."""
+    _require_tensors({"x": x, "scale": scale, "shift": shift}, indices=indices)
+    return ops.modulate(x, scale, shift, indices, _chosen(dtype, x.dtype))
+
+
+def rms_modulate(
+    x: Tensor,
+    scale: Tensor,
+    shift: Tensor,
+    indices: Tensor | None = None,
+    *,
+    weight: Tensor | None = None,
+    eps: float = 1e-6,
+    dtype: Any = None,
+) -> Tensor:
+    """`cuquant.rms_modulate` as a custom op, with no gradient."""
+    _require_tensors({"x": x, "scale": scale, "shift": shift}, indices=indices, weight=weight)
+    return ops.rms_modulate(x, scale, shift, indices, weight, eps, _chosen(dtype, x.dtype))
+
+
+def gate_add(x: Tensor, y: Tensor, gate: Tensor, indices: Tensor | None = None, *, dtype: Any = None) -> Tensor:
+    """`cuquant.gate_add` as a custom op, with no gradient."""
+    _require_tensors({"x": x, "y": y, "gate": gate}, indices=indices)
+    return ops.gate_add(x, y, gate, indices, _chosen(dtype, x.dtype))
