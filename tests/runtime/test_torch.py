@@ -209,3 +209,57 @@ def test_an_input_can_still_be_resized(torch, tensors):
     angles = torch.zeros(2, 2, device=tensors.place)
     cuquant.rope_table(angles)
     assert angles.resize_(40, 2).shape == (40, 2)
+
+
+def test_a_packed_layer_moves_and_has_an_input_gradient(torch, tensors, rng, monkeypatch):
+    from cuquant.torch import Linear, _custom_ops
+
+    for format in (cuquant.formats.NF4(nested=True), cuquant.formats.NVFP4(), cuquant.formats.GPTQ()):
+        w = quantized_near(rng, format, (40, 256), BF16)
+        layer, values = Linear(w).to(tensors.place, torch.float16), reference.decode(w)
+        assert (layer.weight.device.type, layer.weight.dtype) == (tensors.place, torch.float16)
+        for name, array in w.arrays.items():
+            assert_same(tensors.get(layer.state_dict()[f"weight.{name}"]), array)
+        x, incoming = normal(rng, (3, 256)), normal(rng, (3, 40))
+        for slab_rows in (40, 16):
+            monkeypatch.setattr(_custom_ops, "SLAB_BYTES", slab_rows * 256 * 4)
+            placed = tensors.put(x).requires_grad_()
+            y = layer(placed)
+            y.backward(tensors.put(incoming))
+            assert_rounds_from(tensors.get(y), *reference.linear(x, values), F32)
+            assert_rounds_from(tensors.get(placed.grad), *reference.linear(incoming, values.T), F32)
+
+
+def test_a_shard_of_tensors_is_tensors(torch, tensors, rng):
+    for format in (cuquant.formats.NF4(nested=True), cuquant.formats.NVFP4("comfyui"), cuquant.formats.HQQ()):
+        w = quantized_near(rng, format, (32, 256))
+        shard = w.to(torch.device(tensors.place)).shard(1, 2, axis=1)
+        assert all(array.device.type == tensors.place for array in shard.arrays.values())
+        assert_same(tensors.get(cuquant.dequantize(shard)), rounded(reference.decode(w), F32)[:, 128:], "values")
+
+
+@on_gpu
+def test_a_converted_model_trains_on_a_side_stream_and_replays_in_a_graph(torch, tensors, device, rng):
+    from cuquant.torch import quantize_model
+
+    model = torch.nn.Sequential(torch.nn.Linear(256, 64, bias=False)).to(tensors.place)
+    values = reference.decode(cuquant.quantize(tensors.get(model[0].weight), "nf4"))
+    quantize_model(model, "nf4")
+    x, stream = tensors.put(normal(rng, (9, 256))).requires_grad_(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    before = len(device.launches)
+    with torch.cuda.stream(stream):
+        model(x).sum().backward()
+    torch.cuda.synchronize()
+    assert {launch.stream for launch in device.launches[before:]} == {stream.cuda_stream}
+    assert_rounds_from(tensors.get(x.grad), *reference.linear(np.ones((9, 64), F32), values.T), F32)
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.no_grad():
+        with torch.cuda.graph(graph):
+            y = model(x)
+        fresh = normal(rng, (9, 256))
+        x.copy_(tensors.put(fresh))
+        y.fill_(float("nan"))
+        graph.replay()
+    assert_rounds_from(tensors.get(y), *reference.linear(fresh, values), F32)

@@ -1,0 +1,227 @@
+"""`quantize_model` and `load_model`, on tiny models."""
+
+import copy
+import warnings
+
+import accelerate
+import ml_dtypes
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import cuquant
+import cuquant.torch as cqt
+from cuquant._cli import main
+from examples.lora import add_adapters
+from tests.peers.torch_support import CONFIGS, compiled, dense_twin, distance, packed_layers, tiny, tokens
+from tests.support.pages import run_examples
+
+pytestmark = [pytest.mark.usefixtures("rng"), pytest.mark.filterwarnings("error::UserWarning")]
+
+
+def on_meta(name):
+    with torch.device("meta"):
+        return tiny(name)
+
+
+def with_empty_weights(name):
+    with accelerate.init_empty_weights():
+        return tiny(name)
+
+
+@pytest.mark.parametrize(("name", "count"), [("llama", 7), ("tied", 7), ("gpt2", 4)])
+def test_the_layers_are_replaced_and_the_head_is_not(name, count):
+    model, ids = tiny(name), tokens()
+    dense = model(ids).logits
+    assert cqt.quantize_model(model, "q8_0") is model
+    assert len(packed_layers(model)) == count
+    assert type(model.lm_head) is nn.Linear
+    assert not any(module.training for module in model.modules())
+    assert 1e-4 < distance(model(ids).logits, dense) < 0.03
+    assert distance(model(ids).logits, dense_twin(model)(ids).logits) < 1e-5
+    assert model.bfloat16()(ids).logits.dtype == model.dtype == torch.bfloat16
+
+
+def test_skip_replaces_the_default_and_ties_hold():
+    model, ids = cqt.quantize_model(tiny("tied"), "nf4", skip=["mlp", "layers.*.[qk]_proj"]), tokens()
+    assert [name.rpartition(".")[2] for name in packed_layers(model)] == ["embed_tokens", "v_proj", "o_proj", "lm_head"]
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert distance(model(ids).logits, dense_twin(model)(ids).logits) < 1e-5
+    assert torch.equal(*(each.generate(ids, max_new_tokens=3, pad_token_id=0) for each in (model, dense_twin(model))))
+    assert len(packed_layers(cqt.quantize_model(tiny("tied"), "nf4", skip="embed_tokens"))) == 7
+
+
+def test_what_stays_dense_is_reported():
+    class Doubled(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    shared, hooked = nn.Linear(32, 32), nn.Linear(32, 32)
+    hooked.register_forward_hook(lambda *args: None)
+    block = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True)
+    model = nn.Sequential(nn.Linear(20, 32), Doubled(32, 32), hooked, shared, shared, block).eval()
+    with pytest.warns(UserWarning, match="not quantized to q8_0") as caught:
+        cqt.quantize_model(model, "q8_0")
+    for part in ("0.weight does not fit", "1.weight belongs to a Doubled", "hooks", "out_proj", "in_proj_weight"):
+        assert part in str(caught[0].message)
+    assert list(packed_layers(model)) == ["3", "5.linear1", "5.linear2"]
+    assert model[3] is model[4]
+    assert model[3].bias is shared.bias
+    x = torch.randn(2, 3, 20)
+    with torch.no_grad():  # in which the block would take its fused path
+        assert distance(model(x), dense_twin(model)(x)) < 1e-5
+
+
+def test_an_error_leaves_the_model_as_it_was():
+    model = nn.Sequential(nn.Linear(32, 20), nn.Linear(20, 32), nn.Linear(32, 4))
+    model[2].weight.data[1, 2] = float("nan")
+    for target, format, options, error, message in [
+        (model, "q8_0", {}, ValueError, r"2.weight cannot be quantized: .* at index \(1, 2\)"),
+        (model, "q8_0", {"skip": "2"}, UserWarning, "1.weight does not fit"),
+        (model, "nf4", {"skip": ["lm_haed"]}, ValueError, "'lm_haed', which matches none"),
+        (model, "nf4", {"skip": [model[0]]}, TypeError, "skip must be"),
+        (model, "gptq", {}, ValueError, "only decodes"),
+        (model[0], "nf4", {}, UserWarning, "the model itself"),
+        (model.state_dict(), "nf4", {}, TypeError, "model must be a torch.nn.Module"),
+        (on_meta("llama"), "nf4", {}, ValueError, "meta device.*load_model"),
+    ]:
+        with pytest.raises(error, match=message):
+            cqt.quantize_model(target, format, **options)
+        assert not packed_layers(model)
+
+
+def test_a_converted_model_compiles_to_one_graph():
+    model, ids = cqt.quantize_model(tiny("tied"), "nf4", skip=()), tokens()
+    expected = model(ids, labels=ids, use_cache=False)
+    got = compiled(model)(ids, labels=ids, use_cache=False)
+    assert torch.equal(got.logits, expected.logits)
+    parameters = list(model.parameters())
+    torch.testing.assert_close(*(torch.autograd.grad(result.loss, parameters) for result in (got, expected)))
+
+
+def test_a_converted_model_can_be_offloaded():
+    model, ids = cqt.quantize_model(tiny("llama"), "nvfp4"), tokens()
+    with torch.no_grad():
+        expected = model(ids).logits
+        accelerate.cpu_offload(model, "cpu", offload_buffers=True, preload_module_classes=["Linear"])
+        assert torch.equal(model(ids).logits, expected)
+    assert model.model.layers[0].mlp.up_proj.weight.device.type == "meta"
+
+
+def test_a_converted_model_exports(tmp_path):
+    model, x = cqt.quantize_model(nn.Sequential(nn.Linear(64, 8)), "int4"), torch.randn(2, 64)
+    with torch.compiler.set_stance("default"):
+        torch.export.save(torch.export.export(model, (x,)), tmp_path / "model.pt2")
+    with warnings.catch_warnings(action="ignore"):
+        assert torch.equal(torch.export.load(tmp_path / "model.pt2").module()(x), model(x))
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_lora_has_the_gradients_of_the_decoded_weights_and_learns(autocast):
+    model, ids = tiny("llama"), tokens()
+    with torch.inference_mode():
+        cqt.quantize_model(model, "nf4")
+    parameters = add_adapters(model)
+    for parameter in parameters:
+        nn.init.normal_(parameter, std=0.05)
+
+    def loss(model):
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            return model(ids, labels=ids).loss
+
+    twin = dense_twin(model)
+    expected = torch.autograd.grad(loss(twin), [each for each in twin.parameters() if each.requires_grad])
+    assert max(map(distance, torch.autograd.grad(loss(model), parameters), expected)) < (0.05 if autocast else 1e-5)
+    optimizer, first = torch.optim.Adam(parameters, 0.02), loss(model)
+    for _ in range(10):
+        loss(model).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert loss(model) < first - 0.5
+
+
+@pytest.mark.parametrize(
+    ("name", "format", "build"),
+    [
+        ("llama", "nf4 --option nested=true", on_meta),
+        ("llama", "fp8", tiny),
+        ("tied", "int4 --option group_size=32", on_meta),
+        ("tied", "nf4", with_empty_weights),
+        ("gpt2", "nf4", on_meta),
+    ],
+)
+def test_a_folder_loads_without_being_decoded(tmp_path, monkeypatch, name, format, build):
+    tiny(name).save_pretrained(tmp_path / "dense")
+    for source, target, options in (("dense", "packed", format), ("packed", "decoded", "f32")):
+        assert main(["convert", str(tmp_path / source), str(tmp_path / target), "--format", *options.split()]) == 0
+    model, ids = build(name), tokens()
+    with monkeypatch.context() as patch:
+        for decoder in ("_rectangles.DecodedByRectangles", "_blockwise.Blockwise"):
+            patch.setattr(f"cuquant.formats.{decoder}.decode_into", lambda *args: pytest.fail("a weight was decoded"))
+        assert cqt.load_model(model, tmp_path / "packed") == ([], [])
+    assert len(packed_layers(model)) == (4 if name == "gpt2" else 7)
+    assert (model.lm_head.weight is model.get_input_embeddings().weight) == (name != "llama")
+    expected = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "decoded")(ids).logits
+    assert distance(model(ids).logits, expected) < 1e-5
+
+
+def tensors_of(model):
+    packed = {f"{name}.weight": layer.qtensor for name, layer in packed_layers(model).items()}
+    return packed | {key: value for key, value in model.state_dict().items() if key.rpartition(".")[0] not in packed}
+
+
+def test_the_manuals_example(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = run_examples("docs/torch.md")
+    assert list(packed_layers(names["loaded"])) == ["0", "2"]
+    assert torch.equal(names["loaded"](names["x"]), names["y"])
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_converted_model_comes_back_from_a_gguf_file(tmp_path, name):
+    source, model, ids = cqt.quantize_model(tiny(name), "q8_0", skip=()), on_meta(name).half(), tokens()
+    cuquant.save(tmp_path / "model.gguf", tensors_of(source))
+    assert cqt.load_model(model, tmp_path / "model.gguf") == ([], [])
+    assert (model.lm_head.weight is model.get_input_embeddings().weight) == (name != "llama")
+    assert model.lm_head.weight.dtype == torch.float16
+    assert distance(model(ids).logits, source(ids).logits) < 0.01
+
+
+def test_keys_that_do_not_match_are_reported():
+    tensors = tiny("tied").state_dict()
+    tensors |= {"lm_head.weight": tensors["lm_head.weight"] + 1, "extra": tensors.pop("model.norm.weight")}
+    model = on_meta("tied")
+    model.model.register_buffer("table", torch.empty(3, device="meta"), persistent=False)
+    model.model.mask = torch.empty(3, device="meta")
+    with pytest.warns(UserWarning, match="3 missing: model.norm.weight.*\n.*2 unexpected"):
+        keys = cqt.load_model(model, tensors)
+    assert keys.missing_keys == ["model.norm.weight", "model.table", "model.mask"]
+    assert keys.unexpected_keys == ["lm_head.weight", "extra"]
+    assert model.model.table.is_meta
+    assert torch.equal(model.model.rotary_emb.inv_freq, tiny("tied").model.rotary_emb.inv_freq)
+
+
+def test_a_base_models_checkpoint_and_unscaled_fp8():
+    source, model = tiny("tied"), on_meta("tied")
+    tensors, key = source.model.state_dict(), "layers.0.mlp.up_proj.weight"
+    tensors[key] = tensors[key].numpy().astype(ml_dtypes.float8_e4m3fn)
+    assert cqt.load_model(model, tensors) == ([], [])
+    layer, x = model.model.layers[0].mlp.up_proj, torch.randn(2, 64)
+    assert layer.weight.data.dtype == torch.float8_e4m3fn
+    assert distance(layer(x), x @ torch.from_numpy(tensors[key].astype("float32")).T) < 1e-5
+
+
+def test_a_checkpoint_that_does_not_fit_changes_nothing():
+    model = nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64))
+    before = copy.deepcopy(model.state_dict())
+    good = {key: value + 1 for key, value in before.items()} | {"0.weight": cuquant.quantize(torch.ones(64, 64), "nf4")}
+    for changes, error, message in [
+        ({"1.bias": torch.ones(3)}, ValueError, r"1.bias must have shape \(64,\) to fit the model, got \(3,\)"),
+        ({"1.weight": cuquant.quantize(torch.ones(64), "nf4")}, ValueError, "1.weight is in NF4.*not the weight of"),
+        ({"1.bias": [0.0] * 64}, TypeError, "1.bias must be a QTensor"),
+        ({"other": torch.ones(1)}, UserWarning, "1 unexpected: other"),
+    ]:
+        with pytest.raises(error, match=message):
+            cqt.load_model(model, good | changes)
+        torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)

@@ -1,0 +1,205 @@
+"""The custom ops: their registrations, their gradients, and `torch.compile`."""
+
+import inspect
+
+import pytest
+import torch
+from torch.profiler import profile
+from torch.utils._pytree import tree_map_only
+
+import cuquant
+import cuquant.torch as cqt
+from cuquant.formats._gguf_reshaped import Reshaped
+from cuquant.torch import _custom_ops
+from tests.peers.torch_support import compiled, distance, weight_and_values
+from tests.support.samples import VARIANTS
+
+OPS = ("linear", "dequantize", "embedding", "qk_norm_rope", "rms_norm", "modulate", "rms_modulate", "gate_add")
+OPCHECKS = ("test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic")
+
+
+def calls(rng):
+    """For each op, arguments that its namesake in `cuquant` takes too."""
+    w, stack = weight_and_values(rng)[0], cuquant.quantize(torch.randn(3, 8, 128), "int4")
+    x, y, heads = torch.randn(5, 2, 128).transpose(0, 1), torch.randn(2, 5, 128), torch.randn(2, 5, 6, 16)
+    rows, row, indices = torch.randn(3, 128), torch.randn(2, 1, 128), torch.randint(0, 3, (2, 5))
+    table = cuquant.rope_table(torch.randn(9, 8))
+    return [
+        ("linear", (x, w, torch.randn(24)), {"residual": torch.randn(5, 24)}),
+        ("linear", (x.bfloat16(), rows), {"dtype": "float32"}),
+        ("linear", (x, stack), {"experts": indices[..., None], "activation": "swiglu"}),
+        ("dequantize", (w,), {}),
+        ("dequantize", (weight_and_values(rng, "q6_k")[0],), {"dtype": torch.float16}),
+        ("embedding", (indices, w), {}),
+        ("qk_norm_rope", (*heads.split([4, 2], 2), table), {"q_weight": torch.randn(16), "positions": 3}),
+        ("qk_norm_rope", (heads, None, table), {"eps": None, "positions": indices, "interleaved": True}),
+        ("rms_norm", (x, rows[0]), {"eps": 0.1}),
+        ("modulate", (x[0], row, row), {}),
+        ("modulate", (x, rows, rows + 1, indices), {"dtype": torch.bfloat16}),
+        ("rms_modulate", (x[0], row, row), {"weight": rows[0], "eps": 0.1}),
+        ("rms_modulate", (x, rows, rows + 1, indices), {}),
+        ("gate_add", (x[0], y[0], row), {}),
+        ("gate_add", (x[0], y, rows, indices), {}),
+    ]
+
+
+def test_the_public_names():
+    layers = ("Linear", "Embedding", "ColumnParallelLinear", "RowParallelLinear")
+    assert sorted(cqt.__all__) == sorted([*OPS, *layers, "quantize_model", "load_model"])
+    assert all(getattr(cqt, name).__doc__ for name in cqt.__all__)
+    for name in OPS:
+        own, plain = (inspect.signature(getattr(module, name)).parameters.values() for module in (cqt, cuquant))
+        assert [(p.name, p.kind, p.default) for p in own] == [(p.name, p.kind, p.default) for p in plain][:-1]
+
+
+def test_every_op_equals_its_namesake_eagerly_and_compiled(rng):
+    cases = calls(rng)
+
+    def run(module):
+        return [getattr(module, name)(*args, **options) for name, args, options in cases]
+
+    torch.testing.assert_close(run(cqt), run(cuquant), rtol=0, atol=0)
+    torch.testing.assert_close(compiled(run)(cqt), run(cuquant), rtol=0, atol=0)
+
+
+def test_every_op_passes_opcheck(rng, monkeypatch):
+    cases, checked = calls(rng), []
+    x, w, bias = cases[0][1]
+    cases.append(("linear", (x.clone().requires_grad_(), w, bias.clone().requires_grad_()), {}))
+    for format in ("nvfp4", "fp8", "gptq"):
+        cases.append(("linear", (x, weight_and_values(rng, format)[0]), {}))
+
+    def checking(name):
+        op = getattr(_custom_ops, name)
+
+        def check(*args):
+            with monkeypatch.context() as inner, torch.compiler.set_stance("default"):
+                inner.setattr(_custom_ops, name, op)
+                torch.library.opcheck(op, args, test_utils=OPCHECKS)
+                # This one compares the inputs before and after, which torch cannot do for 8-bit floats.
+                as_bytes = tree_map_only(torch.Tensor, lambda x: x.view(torch.uint8) if x.itemsize == 1 else x, args)
+                torch.library.opcheck(op, as_bytes, test_utils="test_schema")
+            checked.append(name)
+            return op(*args)
+
+        return check
+
+    for name, args, options in cases:
+        with monkeypatch.context() as patch:
+            patch.setattr(_custom_ops, name, checking(name))
+            getattr(cqt, name)(*args, **options)
+    assert set(checked) == set(OPS)
+    w = cqt.Linear(w).weight
+    y = torch.randn(3, 24, requires_grad=True)
+    torch.library.opcheck(_custom_ops.linear_transposed, (y, list(w.buffers()), w.layout, list(w.shape)))
+
+
+@pytest.mark.parametrize("format", VARIANTS, ids=str)
+def test_the_gradients_of_linear(rng, monkeypatch, format):
+    w, values = weight_and_values(rng, format)
+    (rows, columns), saved = w.shape, []
+    x, bias = torch.randn(2, 3, columns, requires_grad=True), torch.randn(rows, requires_grad=True)
+    residual, incoming = torch.randn(3, 1, requires_grad=True), torch.randn(2, 3, rows)
+    inputs = x, bias, residual
+    expected = torch.autograd.grad(x.double() @ values.double().T + bias + residual, inputs, incoming.double())
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
+        y = cqt.linear(x, w, bias, residual=residual)
+    assert [tensor.data_ptr() for tensor in saved] == [array.data_ptr() for array in w.arrays.values()]
+    for slab_rows in (rows, 7):
+        monkeypatch.setattr(_custom_ops, "SLAB_BYTES", 4 * columns * slab_rows)
+        got = torch.autograd.grad(y, inputs, incoming, retain_graph=True)
+        assert max(map(distance, got, expected)) < 1e-5
+    with torch.autocast("cpu", torch.bfloat16):
+        y = cqt.linear(x, w, bias)
+        (got,) = torch.autograd.grad(y, x, incoming.bfloat16())
+    assert (y.dtype, got.dtype) == (torch.bfloat16, torch.float32)
+    assert torch.equal(y, cuquant.linear(x.detach().bfloat16(), w, bias.detach())), "autocast changed the scales"
+    assert distance(got, expected[0]) < 2**-7
+
+
+def test_backward_allocates_no_more_than_a_slab(rng, monkeypatch):
+    monkeypatch.setattr(_custom_ops, "SLAB_BYTES", 2**16)
+    y = cqt.linear(torch.randn(2, 256, requires_grad=True), weight_and_values(rng, "q8_0", (1000, 256))[0])
+    with profile(profile_memory=True) as recorded:
+        y.sum().backward()
+    assert max(event.self_cpu_memory_usage for event in recorded.events()) == 2**16
+
+
+def test_a_second_derivative_and_an_empty_batch(rng):
+    w, values = weight_and_values(rng)
+    x = torch.randn(3, 128, requires_grad=True)
+    (first,) = torch.autograd.grad(cqt.linear(x, w).square().sum() / 2, x, create_graph=True)
+    assert distance(torch.autograd.grad(first.sum(), x)[0], torch.ones(3, 128) @ values.T @ values) < 1e-5
+    assert not torch.autograd.grad(cqt.linear(x[:0], w).sum(), x)[0].any()
+
+
+def test_every_format_survives_the_trip_through_a_string(rng):
+    blocks = weight_and_values(rng, "q8_0", (5, 64))[0]
+    weights = [cuquant.QTensor(Reshaped(blocks.format), (8, 40), data=blocks.arrays["data"])]
+    weights += [weight_and_values(rng, format)[0] for format in ("q6_k", "iq4_xs", *cuquant.formats.FP8.variants())]
+    got = compiled(lambda: [cqt.dequantize(w) for w in weights])()
+    torch.testing.assert_close(got, [cuquant.dequantize(w) for w in weights], rtol=0, atol=0)
+
+
+def without_gradients():
+    x, dense = torch.randn(2, 3, 16), torch.randn(3, 16, requires_grad=True)
+    return {
+        "linear's weight": lambda: cqt.linear(x, dense),
+        "linear with an activation": lambda: cqt.linear(dense, x[0], activation="silu"),
+        "dequantize": lambda: cqt.dequantize(dense),
+        "embedding": lambda: cqt.embedding(torch.tensor([1]), dense),
+        "qk_norm_rope": lambda: cqt.qk_norm_rope(x, x, None, k_weight=dense[0])[1],
+        "rms_norm": lambda: cqt.rms_norm(x, dense[0]),
+        "modulate": lambda: cqt.modulate(x, dense, x),
+        "rms_modulate": lambda: cqt.rms_modulate(dense, x, x),
+        "gate_add": lambda: cqt.gate_add(x, x, dense),
+    }
+
+
+@pytest.mark.parametrize("what", without_gradients())
+def test_a_missing_gradient_raises_only_when_it_is_needed(what):
+    call = without_gradients()[what]
+    for y in (call(), compiled(call)()):
+        with torch.no_grad():
+            assert torch.equal(y, call())
+        with pytest.raises(RuntimeError, match=f"no gradient for {what}"):
+            y.sum().backward()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_forward_mode_tangent_is_not_dropped(rng):
+    w, x, dual = weight_and_values(rng)[0], torch.randn(2, 128), torch.autograd.forward_ad
+    for op in (lambda x: cqt.linear(x, w), cqt.rms_norm):
+        with dual.dual_level(), pytest.raises(RuntimeError, match="forward-mode"):
+            op(dual.make_dual(x, x))
+        with pytest.raises(RuntimeError, match="forward-mode"):
+            torch.func.jvp(op, (x,), (x,))
+    with dual.dual_level(), pytest.raises(RuntimeError, match="forward-mode"):
+        cqt.Linear(w)(dual.make_dual(x, x))
+
+
+def test_inductor_runs_a_layer_forward_and_backward(rng):
+    w, values = weight_and_values(rng, "nvfp4")
+    layer, x = cqt.Linear(w), torch.randn(3, 128, requires_grad=True)
+    y = compiled(layer, "inductor", dynamic=True)(x)
+    assert distance(y, x @ values.T) < 1e-5
+    assert distance(torch.autograd.grad(y, x, y)[0], y @ values) < 1e-5
+
+
+def test_bad_arguments(rng):
+    w, x = weight_and_values(rng)[0], torch.randn(2, 128)
+    hollow = cqt.Linear(w).to("meta").weight
+    for call, error, message in [
+        (lambda: cqt.linear(x.numpy(), w), TypeError, "x must be a torch tensor, got ndarray"),
+        (lambda: cqt.linear(x, cuquant.quantize(x.numpy(), "nf4")), TypeError, r"w's data must be .* w.to\(torch"),
+        (lambda: cqt.linear(x, "nf4"), TypeError, "w must be a QTensor"),
+        (lambda: cqt.linear(x[:, :64], w), ValueError, r"x must have shape \(..., 128\)"),
+        (lambda: cqt.linear(x.double(), w), TypeError, "x must be float32"),
+        (lambda: cqt.linear(x, hollow), ValueError, "data must be .* on meta"),
+        (lambda: cqt.linear(x.clone().requires_grad_(), hollow), ValueError, "w is on meta but x is on cpu"),
+        (lambda: cqt.rms_norm(x, x[0].to("meta")), ValueError, "weight is on meta but x is on cpu"),
+        (lambda: cqt.dequantize(w, dtype="int8"), TypeError, "dtype must be float32"),
+        (lambda: cqt.embedding(torch.tensor([24]), w), IndexError, "indices must be"),
+    ]:
+        with pytest.raises(error, match=message):
+            call()
