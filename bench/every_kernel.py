@@ -23,6 +23,7 @@ from cuquant._runtime.backend import DeviceInfo
 from cuquant._runtime.copies import plan_copy
 from cuquant._runtime.dtypes import E4M3, E5M2, FLOATS, INDICES, INT8, INT32, INT64, UINT8
 from cuquant._runtime.kernels import Kernel, Launch
+from cuquant.bench.every_attention import attention_launches
 from cuquant.bench.every_elementwise import elementwise_launches
 from cuquant.bench.every_epilogue import epilogue_launches
 from cuquant.bench.every_integer import integer_launches
@@ -101,6 +102,7 @@ def every_kernel(info: DeviceInfo) -> list[Kernel]:
             reduction_launches(info),
             sample_launches(),
             signal_launches(info),
+            attention_launches(info),
             quantize_variants(placeholder),
             _rope(),
             _layout(),

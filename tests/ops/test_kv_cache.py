@@ -12,8 +12,8 @@ from cuquant.formats import Int8
 from tests.support.compare import BF16, F16, F32, assert_same
 from tests.support.devices import ONE_OF_EACH
 from tests.support.layouts import AWKWARD
+from tests.support.pages import run_examples
 from tests.support.reference_attention import arrays_of, as_cached, cache_on, operands, quantized_heads
-from tests.test_docs import run_examples
 
 pytestmark = pytest.mark.devices(*ONE_OF_EACH)
 on_cuda = pytest.mark.devices("sm_90", "gpu")
