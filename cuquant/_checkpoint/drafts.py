@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 CHUNK_BYTES = 1 << 22
+_IS_WINDOWS = os.name == "nt"
 
 
 def write_array(file: IO[bytes], array: NDArray[Any]) -> None:
@@ -48,9 +49,15 @@ class Draft:
         with contextlib.suppress(OSError):  # there is no old file, or the disk has no modes
             shutil.copymode(self.path, self._temporary)
         # Whoever has the old file mapped keeps its contents. A link is replaced, and its target left alone.
-        os.replace(self._temporary, self.path)
+        try:
+            os.replace(self._temporary, self.path)
+        except PermissionError as error:
+            cause = f"{error.strerror}. Windows cannot replace a file that is open or has loaded tensors in use"
+            raise PermissionError(error.errno, cause if _IS_WINDOWS else error.strerror, str(self.path)) from None
 
     def discard(self) -> None:
         with contextlib.suppress(OSError):  # closing flushes, and the disk may be full
             self.file.close()
+        with contextlib.suppress(OSError):  # Windows deletes no read-only file
+            self._temporary.chmod(0o600)
         self._temporary.unlink(missing_ok=True)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import math
 import mmap
 import os
 import re
 import stat
-import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -95,10 +95,10 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def _allow_more_files() -> bool:
     """A mapping keeps its file open, and a Cactus model has more files than the usual soft limit."""
-    if sys.platform == "win32":
+    try:
+        import resource
+    except ImportError:  # Windows, whose limit is far higher
         return False
-    import resource
-
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     raised = 2 * soft if hard == resource.RLIM_INFINITY else min(2 * soft, hard)
     try:
@@ -149,7 +149,8 @@ class Span(NamedTuple):
         """Only a hint, which some systems lack."""
         if self.stop > self.start and hasattr(mmap, advice):
             start = self.start - self.start % mmap.PAGESIZE
-            self.file.memory.madvise(getattr(mmap, advice), start, self.stop - start)
+            with contextlib.suppress(OSError):  # locked pages refuse it
+                self.file.memory.madvise(getattr(mmap, advice), start, self.stop - start)
 
 
 class Entry(NamedTuple):

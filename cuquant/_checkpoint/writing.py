@@ -234,7 +234,7 @@ def save(
 
     GGUF types make a GGUF file, and the other formats a safetensors file. Arrays alone make GGUF if `path` ends
     in .gguf. `metadata` holds strings, and for GGUF also numbers, bools and lists. The file is written under a
-    temporary name and then renamed, so `path` may be the file that the tensors are mapped from.
+    temporary name and then renamed, so `path` may be the file that the tensors are mapped from (not on Windows).
     """
     if not isinstance(tensors, Mapping):
         raise TypeError(f"tensors must be a mapping from names to tensors, got {type(tensors).__name__}")
