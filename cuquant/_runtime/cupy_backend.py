@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cuquant._runtime import installation
+from cuquant._runtime import installation, kernel_cache
 from cuquant._runtime.backend import DeviceInfo, Gemm, Geometry, Memory, Replay
 from cuquant._runtime.cublas import Cublas
 from cuquant._runtime.driver_launch import EarlyLauncher
@@ -122,13 +122,23 @@ class CupyBackend:
             with ThreadPoolExecutor(1, initializer=self.use_device, initargs=(device,)) as thread:
                 thread.submit(self._cupy.get_default_memory_pool().free_all_blocks).result()
 
+    def _load(self, source: str, entry: str, options: tuple[str, ...]) -> Any:
+        try:
+            return self._cupy.RawModule(code=source, options=options).get_function(entry)
+        except OSError:
+            kernel_cache.forgive_failures(self._cupy.cuda.compiler)
+        return self._cupy.RawModule(code=source, options=options).get_function(entry)
+
     def compile(self, source: str, entry: str, options: tuple[str, ...], device: int) -> _Function:
         with self._cupy.cuda.Device(device):
             try:
-                kernel = self._cupy.RawModule(code=source, options=options).get_function(entry)
+                kernel = self._load(source, entry, options)
             except RuntimeError as error:
                 if "CUDA headers" in str(error):
                     raise installation.missing_headers_error() from error
+                if "NO_BINARY_FOR_GPU" in str(error):  # CuPy compiled for the newest card that its NVRTC knows
+                    version = self._cupy.cuda.nvrtc.getVersion()
+                    raise installation.old_compiler_error(self.device_info(device).name, version) from error
                 raise
             kernel.max_dynamic_shared_size_bytes = self.device_info(device).max_shared_bytes - kernel.shared_size_bytes
             return _Function(kernel.kernel)

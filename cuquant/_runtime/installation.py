@@ -8,6 +8,8 @@ import sys
 from importlib import metadata
 from typing import Any
 
+from cuquant._runtime import kernel_cache
+
 MINIMUM_ARCH = 75
 _MINIMUM_CUPY = (14, 2)
 _CUPY_WHEELS = ("cupy-cuda12x", "cupy-cuda13x")
@@ -64,7 +66,12 @@ def _import_cupy() -> Any:
         )
     major = 13 if wheels == ["cupy-cuda13x"] else 12
     try:
-        import cupy
+        with kernel_cache.folder_for_import():
+            import cupy
+    except OSError as error:
+        raise CudaUnavailableError(
+            f"CuPy fails to import ({error})", f"set {kernel_cache.VARIABLE} to a folder that can be written"
+        ) from error
     except ImportError as error:
         if error.name == "cupy" and not wheels:
             raise CudaUnavailableError("CuPy is not installed", _install(major)) from None
@@ -103,6 +110,14 @@ def usable_cupy() -> Any:
     except (ImportError, OSError, RuntimeError) as error:
         raise CudaUnavailableError("NVRTC, the CUDA compiler library, is missing", _install(major)) from error
     return cupy
+
+
+def old_compiler_error(card: str, version: tuple[int, int]) -> CudaUnavailableError:
+    package = '"nvidia-cuda-nvrtc==13.*"' if version[0] == 13 else "nvidia-cuda-nvrtc-cu12"
+    return CudaUnavailableError(
+        f"CuPy with NVRTC {version[0]}.{version[1]} makes no code that {card} runs",
+        f"pip install --upgrade {package}, or set CUPY_COMPILE_WITH_PTX=1",
+    )
 
 
 def missing_headers_error() -> CudaUnavailableError:

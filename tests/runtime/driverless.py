@@ -1,0 +1,102 @@
+"""Our backend's `compile` over CuPy's own compiler and cache, with stand-ins for all that needs a driver.
+
+Run with a scenario's name and a folder, in a process whose home is that folder's `home`.
+"""
+
+import contextlib
+import json
+import multiprocessing
+import os
+import shutil
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+from cuquant._runtime import installation, kernel_cache
+from cuquant._runtime.backend import DeviceInfo
+from cuquant._runtime.cupy_backend import CupyBackend
+from tests.support.children import forked
+
+SOURCE = 'extern "C" __global__ void kernel(int* x) {{ *x = {}; }}'
+cupy = installation._import_cupy()
+compiler = cupy.cuda.compiler
+compilations = []
+
+
+class Module:
+    refusal = None
+
+    def _set_mapping(self, mapping):
+        pass
+
+    def load(self, cubin):
+        if self.refusal:
+            raise self.refusal
+        self.cubin = cubin
+
+
+def raw_module(code, options):
+    module = compiler._compile_module_with_cache(code, options, arch="90")
+    return SimpleNamespace(get_function=lambda entry: SimpleNamespace(kernel=module.cubin, shared_size_bytes=0))
+
+
+def counted(*arguments, compile=compiler._compile_using_nvrtc_no_warning):
+    compilations.append(arguments)
+    return compile(*arguments)
+
+
+compiler.function = SimpleNamespace(Module=Module)
+compiler._get_arch_for_options_for_nvrtc = lambda arch: (f"-arch=sm_{arch}", "cubin")
+compiler._compile_using_nvrtc_no_warning = counted
+cupy.RawModule, cupy.cuda.Device = raw_module, contextlib.nullcontext
+installation.usable_cupy = lambda: cupy
+CupyBackend.device_info = lambda self, device: DeviceInfo("the card", 90, 1, 0, 0)
+
+
+def compiles(number):
+    """Whether it had to."""
+    before = len(compilations)
+    assert CupyBackend().compile(SOURCE.format(number), "kernel", ("--std=c++17",), 0).kernel.startswith(b"\x7fELF")
+    return len(compilations) > before
+
+
+def stamps(cache):
+    return {path: (path.stat().st_ino, path.stat().st_mtime_ns) for path in cache.iterdir()}
+
+
+def error_of(number):
+    try:
+        compiles(number)
+    except installation.CudaUnavailableError as error:
+        return str(error)
+
+
+def shared(folder):
+    cache, barrier = folder / "home/.cupy/kernel_cache", multiprocessing.get_context("fork").Barrier(8)
+    facts = {"at first": len(stamps(cache))}
+    facts["eight"] = forked(*[lambda: (barrier.wait(120), compiles(1), compiles(2))] * 8)
+    filled = stamps(cache)
+    facts |= {"files": len(filled), "later": [compiles(1), compiles(2)], "untouched": stamps(cache) == filled}
+
+    damaged = next(iter(filled))
+    damaged.write_bytes(damaged.read_bytes()[:-9])
+    facts["damaged"] = compiles(1) + compiles(2)
+
+    def full(name, data):
+        raise OSError("No space left on device")
+
+    compiler._kernel_cache_backend._write_encoded = full
+    facts["full"] = [compiles(3), compiles(1)]
+
+    Module.refusal = RuntimeError("CUDA_ERROR_NO_BINARY_FOR_GPU: no kernel image is available")
+    facts["too new"] = error_of(1)
+    return facts
+
+
+def homeless(folder):
+    facts = {"twice": [compiles(1), compiles(1)], "variable": os.environ.get(kernel_cache.VARIABLE)}
+    shutil.rmtree(compiler._kernel_cache_backend._cache_dir)
+    return facts | {"removed": compiles(1)}
+
+
+print(json.dumps({"shared": shared, "homeless": homeless}[sys.argv[1]](Path(sys.argv[2]))))
