@@ -2,20 +2,25 @@ VENV := .venv
 BIN := $(VENV)/bin
 GPU_EXTRA := $(if $(shell command -v nvidia-smi),[cu12])
 TYPED := build/typed
+NVRTC_13 := build/nvrtc-13
+NVRTC_OLDEST := build/nvrtc-12.4
 PEERS_VENV := .venv-peers
 PEERS_PIP := $(PEERS_VENV)/bin/python -m pip install -q --disable-pip-version-check
 # Without micromamba, the tests look for llama.cpp on the PATH, and fail if it is not there.
 LLAMA_CPP := $(if $(shell command -v micromamba),$(PEERS_VENV)/llama.cpp/bin/llama-completion)
 
-# For gpu-check: see docs/cli.md.
+# For gpu-check: see docs/benchmark.md.
 OUT ?= gpu-check-output
 CHECK_PYTHON = $(or $(PYTHON),$(shell $(BIN)/python -c "import numpy" 2>/dev/null && echo $(BIN)/python),python3)
 switch = $(if $(filter-out 0,$(1)),$(2))
 
-.PHONY: bench test budgets test-full test-peers lint kernels gpu-check gpu-wheels
+.PHONY: bench demo test budgets test-full test-peers test-install lint kernels kernels-full gpu-check gpu-wheels
 
 bench: $(VENV)/base.stamp
 	$(BIN)/python -m cuquant bench $(ARGS)
+
+demo: $(VENV)/examples.stamp
+	$(BIN)/python examples/generate.py --format q8_0 $(ARGS)
 
 test: $(VENV)/dev.stamp
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --ignore tests/static $(ARGS)
@@ -32,6 +37,10 @@ test-peers: $(PEERS_VENV)/peers.stamp $(LLAMA_CPP)
 	PATH="$(CURDIR)/$(PEERS_VENV)/llama.cpp/bin:$$PATH" \
 		$(PEERS_VENV)/bin/python -m pytest -q tests/peers tests/runtime/test_torch.py $(ARGS)
 
+# tests/install is collected only when it is named. It needs git and a package index.
+test-install: $(VENV)/dev.stamp
+	$(BIN)/python -m pytest -q tests/install $(ARGS)
+
 # mypy must see bench/ where it is installed, inside the package, so it checks a tree of links.
 lint: $(VENV)/dev.stamp
 	$(BIN)/ruff check .
@@ -39,24 +48,41 @@ lint: $(VENV)/dev.stamp
 	@rm -rf $(TYPED) && mkdir -p $(TYPED)/cuquant && ln -s "$(CURDIR)"/cuquant/* "$(CURDIR)/bench" $(TYPED)/cuquant/
 	cd $(TYPED) && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p cuquant
 
-kernels: $(VENV)/dev.stamp
+kernels: $(VENV)/dev.stamp $(NVRTC_13)/stamp
 	$(BIN)/python -m cuquant.bench.compile_gate
+	CUQUANT_NVRTC=$(NVRTC_13) $(BIN)/python -m cuquant.bench.compile_gate sm_90
+
+# Every card under the newest and the oldest NVRTC that we allow. ARGS="sm_80" picks cards.
+kernels-full: $(VENV)/dev.stamp $(NVRTC_13)/stamp $(NVRTC_OLDEST)/stamp
+	CUQUANT_NVRTC=$(NVRTC_13) $(BIN)/python -m cuquant.bench.compile_gate $(ARGS)
+	CUQUANT_NVRTC=$(NVRTC_OLDEST) $(BIN)/python -m cuquant.bench.compile_gate $(ARGS)
+
+# In folders of their own, where CuPy cannot find them.
+$(NVRTC_13)/stamp: NVRTC := nvidia-cuda-nvrtc==13.*
+$(NVRTC_OLDEST)/stamp: NVRTC := nvidia-cuda-nvrtc-cu12==12.4.*
+$(NVRTC_13)/stamp $(NVRTC_OLDEST)/stamp: | $(BIN)/pip
+	$(BIN)/python -m pip install -q --disable-pip-version-check --upgrade --no-deps --target $(@D) "$(NVRTC)"
+	@touch $@
 
 # Installs nothing, because a GPU machine may have no network.
 gpu-check:
 	@$(CHECK_PYTHON) -m cuquant.bench.gpu_check --out "$(OUT)" --steps "$(STEPS)" \
 		$(call switch,$(PEERS),--peers) $(call switch,$(REHEARSE),--rehearse)
 
-# For a GPU machine that lacks gguf: run this where there is a network, and take build/wheels along.
+# gguf and the peers, for a GPU machine with no network: run this where there is a network, and take build/wheels along.
 gpu-wheels: | $(BIN)/pip
 	rm -rf build/wheels
-	$(BIN)/python -m pip download -q --disable-pip-version-check --no-deps --only-binary :all: -d build/wheels gguf pyyaml
+	$(BIN)/python -P bench/wheels.py build/wheels
 
 $(BIN)/pip:
 	$(or $(PYTHON),python3) -m venv $(VENV)
 
 $(VENV)/base.stamp: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install -q --disable-pip-version-check -e ".$(GPU_EXTRA)"
+	@touch $@
+
+$(VENV)/examples.stamp: $(VENV)/base.stamp
+	$(BIN)/python -m pip install -q --disable-pip-version-check -e ".[examples]"
 	@touch $@
 
 $(VENV)/dev.stamp: pyproject.toml | $(BIN)/pip

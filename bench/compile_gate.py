@@ -1,6 +1,7 @@
 """Compiles every kernel variant for every supported card, and fails on local memory or a miscompiled copy.
 
 Run it as `python -m cuquant.bench.compile_gate [ARCH ...]`. It needs NVRTC, but no GPU.
+CUQUANT_NVRTC names a folder with another NVRTC; by default the cards that it does not know are left out.
 """
 
 from __future__ import annotations
@@ -51,10 +52,14 @@ def main(arguments: Sequence[str]) -> int:
     if unknown := [name for name in arguments if name not in names]:
         print(f"The architectures are {', '.join(names)}; got {unknown[0]}", file=sys.stderr)
         return 2
-    print("NVRTC {}.{}".format(*toolchain.nvrtc_version()))
+    known = [name for name, arch in names.items() if arch in toolchain.supported_archs()]
+    print("NVRTC {}.{}".format(*toolchain.nvrtc_version()), "knows", ", ".join(known), flush=True)
+    if unknown := [name for name in arguments if name not in known]:
+        print(f"{unknown[0]} needs a later NVRTC", file=sys.stderr)
+        return 2
     failures = 0
     with ProcessPoolExecutor() as pool:
-        for name in arguments or names:
+        for name in arguments or known:
             kernels = every_kernel(CARDS[names[name]])
             faults = list(pool.map(fault_of, (kernel.source for kernel in kernels), [names[name]] * len(kernels)))
             for kernel, fault in zip(kernels, faults, strict=True):

@@ -1,8 +1,13 @@
-"""NVRTC and the disassembler, with no GPU or driver. Needs the `dev` extra."""
+"""NVRTC and the disassembler, with no GPU or driver. Needs the `dev` extra.
+
+CUQUANT_NVRTC names a folder with another NVRTC, such as one filled by `pip install --target`.
+"""
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import os
 import re
 import shutil
 import subprocess
@@ -12,7 +17,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from cuda.bindings import nvrtc
+from cuda import pathfinder
 
 # What RawModule appends to the caller's options. Flush-to-zero cannot be turned off.
 CUPY_OPTIONS = ("-ftz=true", "--device-as-default-execution-space")
@@ -31,39 +36,68 @@ class Binary:
     static_shared_bytes: int
 
 
-def _checked(result: tuple[Any, ...]) -> Any:
-    if result[0] != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-        raise RuntimeError(f"NVRTC failed with {result[0].name}")
-    return result[1] if len(result) > 1 else None
+def _library_in(folder: str) -> str:
+    for main, builtins in (("libnvrtc.so.*", "libnvrtc-builtins.so.*"), ("nvrtc64_*_0.dll", "nvrtc-builtins64_*.dll")):
+        for path in sorted(Path(folder).resolve().rglob(main)):
+            for beside in path.parent.glob(builtins):  # NVRTC asks for it by name, and 12.4 does not look beside itself
+                ctypes.CDLL(str(beside))
+            return str(path)
+    raise FileNotFoundError(f"CUQUANT_NVRTC must name a folder that holds NVRTC, got {folder!r}")
 
 
-def _fetch(program: Any, get_size: Any, get_bytes: Any) -> bytes:
-    buffer = bytearray(_checked(get_size(program)))
-    _checked(get_bytes(program, buffer))
-    return bytes(buffer)
+@functools.cache
+def _nvrtc() -> ctypes.CDLL:
+    """Called directly, because NVIDIA's bindings load only their own major version."""
+    folder = os.environ.get("CUQUANT_NVRTC")
+    library = ctypes.CDLL(_library_in(folder) if folder else pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path)
+    library.nvrtcGetErrorString.restype = ctypes.c_char_p
+    return library
 
 
-def _compile(source: str, options: tuple[str, ...], get_size: Any, get_bytes: Any) -> tuple[bytes, str]:
-    program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
+def _call(name: str, *arguments: Any) -> None:
+    if status := getattr(_nvrtc(), f"nvrtc{name}")(*arguments):
+        raise RuntimeError(f"NVRTC failed with {_nvrtc().nvrtcGetErrorString(status).decode()}")
+
+
+def _fetch(program: ctypes.c_void_p, product: str) -> bytes:
+    size = ctypes.c_size_t()
+    _call(f"Get{product}Size", program, ctypes.byref(size))
+    buffer = ctypes.create_string_buffer(size.value)
+    _call(f"Get{product}", program, buffer)
+    return buffer.raw
+
+
+def _compile(source: str, options: tuple[str, ...], product: str) -> tuple[bytes, str]:
+    program = ctypes.c_void_p()
+    _call("CreateProgram", ctypes.byref(program), source.encode(), b"kernel.cu", 0, None, None)
     try:
         flags = [option.encode() for option in (*options, *CUPY_OPTIONS)]
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
-        log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).rstrip(b"\0").decode()
-        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+        status = _nvrtc().nvrtcCompileProgram(program, len(flags), (ctypes.c_char_p * len(flags))(*flags))
+        log = _fetch(program, "ProgramLog").rstrip(b"\0").decode()
+        if status:
             raise CompileError(log)
-        return _fetch(program, get_size, get_bytes), log
+        return _fetch(program, product), log
     finally:
-        nvrtc.nvrtcDestroyProgram(program)
+        _call("DestroyProgram", ctypes.byref(program))
 
 
 def nvrtc_version() -> tuple[int, int]:
-    _, major, minor = nvrtc.nvrtcVersion()
-    return major, minor
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    _call("Version", ctypes.byref(major), ctypes.byref(minor))
+    return major.value, minor.value
+
+
+def supported_archs() -> list[int]:
+    count = ctypes.c_int()
+    _call("GetNumSupportedArchs", ctypes.byref(count))
+    archs = (ctypes.c_int * count.value)()
+    _call("GetSupportedArchs", archs)
+    return list(archs)
 
 
 def compile_ptx(source: str, options: tuple[str, ...], arch: int) -> str:
     flags = (*options, f"-arch=compute_{arch}")
-    ptx, _ = _compile(source, flags, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)
+    ptx, _ = _compile(source, flags, "PTX")
     return ptx.rstrip(b"\0").decode()
 
 
@@ -72,7 +106,7 @@ def compile_binary(source: str, options: tuple[str, ...], arch: int) -> Binary:
     flags = (*options, f"-arch=sm_{arch}", "--ptxas-options=-v")
     if nvrtc_version() >= (12, 9):
         flags += ("--no-cache",)  # a hit in the driver's cache would skip ptxas, and its report with it
-    cubin, log = _compile(source, flags, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+    cubin, log = _compile(source, flags, "CUBIN")
 
     def counts(pattern: str) -> list[int]:
         return [int(count) for count in re.findall(pattern, log)]
