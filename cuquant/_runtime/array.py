@@ -119,7 +119,9 @@ class Array:
         return size == 0 or (contiguous and self.pointer % VECTOR_BYTES == 0)
 
     def is_same_view(self, other: Array) -> bool:
-        return (self.pointer, self.shape, self.dtype) == (other.pointer, other.shape, other.dtype) and all(
+        if self.pointer != other.pointer or self.shape != other.shape or self.dtype != other.dtype:
+            return False
+        return self.strides == other.strides or all(
             length == 1 or mine == theirs
             for length, mine, theirs in zip(self.shape, self.strides, other.strides, strict=True)
         )
@@ -128,11 +130,13 @@ class Array:
         """Whether a byte lies in both. Interleaved views, such as q and k of one buffer, do not overlap."""
         if self.device != other.device or 0 in self.shape or 0 in other.shape:
             return False
-        _, _, _, start, stop = _footprint(self.shape, self.strides, self.dtype.itemsize)
-        _, _, _, other_start, other_stop = _footprint(other.shape, other.strides, other.dtype.itemsize)
+        _, is_solid, _, start, stop = _footprint(self.shape, self.strides, self.dtype.itemsize)
+        _, is_other_solid, _, other_start, other_stop = _footprint(other.shape, other.strides, other.dtype.itemsize)
         distance = other.pointer - self.pointer
         if stop <= distance + other_start or distance + other_stop <= start:
             return False
+        if is_solid and is_other_solid:
+            return True
         try:
             return bool(np.shares_memory(self._outline(), other._outline(), 100_000))  # type: ignore[arg-type,unused-ignore]
         except np.exceptions.TooHardError:

@@ -112,7 +112,7 @@ class Call:
 
     def _clobbers(self, out: Array, in_place_of: str | None) -> bool:
         for name, array in self.arrays.items():
-            if out.overlaps(array) and not (name == in_place_of and out.is_same_view(array)):
+            if not (name == in_place_of and out.is_same_view(array)) and out.overlaps(array):
                 return True
         return False
 
@@ -122,8 +122,15 @@ class Call:
 
     def copy_of(self, array: Array) -> Array:
         copy = self.temporary(array.shape, array.dtype)
-        self._copy(array, copy)
+        self.copy(array, copy)
         return copy
+
+    def copy(self, source: Array, target: Array) -> None:
+        """Between two arrays of one shape and dtype, in any layouts."""
+        if self.device is None:
+            np.copyto(target.numpy(), source.numpy())
+        elif source.size:
+            self.launch(plan_copy(source, target))
 
     def temporary(self, shape: tuple[int, ...], dtype: DType) -> Array:
         """A new packed array, held until the call ends so that the allocator cannot hand it out again meanwhile."""
@@ -141,7 +148,7 @@ class Call:
                 observer.launching(self, self._stream)
         return self._stream
 
-    def launch(self, launch: kernels.Launch) -> None:
+    def launch(self, launch: kernels.Launch | kernels.Bound) -> None:
         assert self.device is not None
         kernels.run(launch, self.device, self.stream)
 
@@ -150,7 +157,7 @@ class Call:
         for result in self._results:
             assert result.target is not None
             if result.array is not None and result.array is not result.target:
-                self._copy(result.target, result.array)
+                self.copy(result.target, result.array)
         for observer in self._observers:
             observer.finished(self, [array for result in self._results if (array := result.array or result.target)])
         for stream in self._other_streams:
@@ -166,18 +173,14 @@ class Call:
         result.array.library.mark_written(result.array)
         return result.out
 
-    def _copy(self, source: Array, target: Array) -> None:
-        if self.device is None:
-            np.copyto(target.numpy(), source.numpy())
-        elif source.size:
-            self.launch(plan_copy(source, target))
-
     def _join_streams(self, device: int) -> int:
         """The stream to launch on, made to wait for any other that an array names as its own.
 
         CuPy's and torch's arrays name none: as in those libraries, ordering them is the caller's job.
         """
         allocator_stream = self._first.library.stream(device)
+        if not self._named_streams:
+            return allocator_stream
         stream = allocator_stream if self._first.stream is None else self._first.stream
         self._other_streams = {allocator_stream, *self._named_streams} - {stream}
         for other in self._other_streams:

@@ -53,12 +53,20 @@ class Kernel(NamedTuple):
         return _generate(self)
 
 
+class Bound(NamedTuple):
+    """A launch as a backend takes it, but for compiling."""
+
+    kernel: Kernel
+    geometry: Geometry
+    values: list[np.generic]
+
+
 def source_hash(source: str) -> str:
     return hashlib.sha256(source.encode()).hexdigest()[:16]
 
 
 # Making a NumPy scalar, or asking for its dtype, costs several times a look-up.
-_address = functools.lru_cache(maxsize=4096)(np.uint64)
+address = functools.lru_cache(maxsize=4096)(np.uint64)
 _SCALAR_NAMES: dict[type, str] = {dtype.type: name for dtype, name in CUDA_NAMES.items()}
 
 
@@ -68,9 +76,9 @@ def _flatten(arguments: tuple[Any, ...], values: list[np.generic]) -> tuple[Any,
     for argument in arguments:
         kind = type(argument)
         if kind is Pointer:
-            name, address = argument
+            name, pointer = argument
             signature.append(name)
-            values.append(_address(address))
+            values.append(address(pointer))
         elif kind is Struct:
             name, fields, header = argument
             signature.append((name, header, _flatten(fields, values)))
@@ -123,7 +131,7 @@ _compiled: weakref.WeakKeyDictionary[Backend, dict[tuple[Kernel, int], Any]] = w
 
 
 def _function(active: Backend, kernel: Kernel, device: int) -> Any:
-    functions = _compiled.setdefault(active, {})
+    functions = _compiled.get(active) or _compiled.setdefault(active, {})
     function = functions.get((kernel, device))
     if function is None:
         # Two threads may both get here; that costs only a second compilation.
@@ -144,11 +152,16 @@ def has_hopper_launches(info: DeviceInfo) -> bool:
     return info.arch == 90
 
 
-def run(launch: Launch, device: int, stream: int) -> None:
+def bound(launch: Launch, info: DeviceInfo) -> Bound:
     if launch.blocks > MAX_BLOCKS:
         raise ValueError(f"the input is too large: it needs {launch.blocks} blocks, and a launch has {MAX_BLOCKS}")
-    active = backend.active()
     kernel, values = bind(launch)
-    early_start = has_hopper_launches(active.device_info(device))
-    geometry = Geometry(launch.blocks, launch.threads, launch.shared_bytes, early_start)
+    return Bound(
+        kernel, Geometry(launch.blocks, launch.threads, launch.shared_bytes, has_hopper_launches(info)), values
+    )
+
+
+def run(launch: Launch | Bound, device: int, stream: int) -> None:
+    active = backend.active()
+    kernel, geometry, values = launch if isinstance(launch, Bound) else bound(launch, active.device_info(device))
     active.launch(_function(active, kernel, device), geometry, values, device, stream)

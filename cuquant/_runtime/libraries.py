@@ -16,6 +16,7 @@ from cuquant._runtime.array import Array, Library, numpy_view, packed_strides
 from cuquant._runtime.backend import Replay
 from cuquant._runtime.dtypes import DType, storable
 
+_NUMPY_TYPES = (np.ndarray, np.generic)
 _DLPACK_HOST = (1, 3)  # ordinary and pinned memory
 _DLPACK_CUDA = (2, 13)  # device and managed memory
 
@@ -68,7 +69,7 @@ class TorchLibrary:
     def empty(self, shape: tuple[int, ...], dtype: DType, device: int | None) -> Array:
         torch = sys.modules["torch"]
         place = "cpu" if device is None else f"cuda:{device}"
-        return self.wrap(torch.empty(shape, dtype=getattr(torch, dtype.name), device=place), "the result")
+        return self.wrap(torch.empty(shape, dtype=getattr(torch, _dtype_name(dtype)), device=place), "the result")
 
     def stream(self, device: int) -> int:
         return int(sys.modules["torch"].cuda.current_stream(device).cuda_stream)
@@ -112,7 +113,7 @@ class TorchLibrary:
             raise TypeError(f"{name} has dtype {tensor.dtype}, which has no NumPy counterpart: pass its bytes")
         _refuse_transforms(torch, tensor, name)
         pointer, shape = tensor.data_ptr(), tuple(tensor.shape)
-        strides = tuple(stride * dtype.itemsize for stride in tensor.stride())
+        strides = _in_bytes(tensor.stride(), dtype.itemsize)
         if pointer == 0 and 0 not in shape:
             raise ValueError(f"{name} has no memory: it is a placeholder, such as a fake tensor")
         if tensor.is_cuda:
@@ -135,6 +136,17 @@ def _from_torch_dtype(dtype: Any) -> DType | None:
         return np.dtype(str(dtype).removeprefix("torch."))
     except TypeError:
         return None
+
+
+@functools.cache
+def _dtype_name(dtype: DType) -> str:
+    """NumPy works it out anew each time, which takes microseconds."""
+    return dtype.name
+
+
+@functools.lru_cache(maxsize=4096)
+def _in_bytes(strides: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    return tuple(stride * itemsize for stride in strides)
 
 
 def _library_of(value: Any) -> Library:
@@ -190,13 +202,15 @@ def _is_immutable(value: Any) -> bool:
 
 def wrap(value: Any, name: str = "array") -> Array:
     """Describe `value` without copying it. `name` is for error messages."""
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, _NUMPY_TYPES):
         if type(value) is not np.ndarray and isinstance(value, np.ma.MaskedArray):  # `np.ma` is imported on first use
             raise ValueError(f"{name} is a masked array, which no op takes")
         return _host_array(np.asarray(value), NATIVE, value)
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
         return TORCH.wrap(value, name)
+    if (started := backend.if_started()) is not None and (memory := started.describe(value)) is not None:
+        return Array(*memory, NATIVE, value)
     # Looked up on the type: on an instance it is a property that does real work.
     has_interface = hasattr(type(value), "__cuda_array_interface__") or "__cuda_array_interface__" in getattr(
         value, "__dict__", ()
