@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import threading
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
@@ -17,6 +19,7 @@ from cuquant._runtime.dtypes import FLOAT32, INT8
 from cuquant._runtime.threads import for_each
 from cuquant.formats._base import Floats, as_matrix, row_slabs, slabs
 from cuquant.formats._dense import Dense
+from cuquant.formats._rotation import rotate
 
 BYTES_PER_SLOT = 24  # for sorting them by expert
 
@@ -55,8 +58,24 @@ class _Batch:
         self.product, self.expert, self.slots = product, expert, slots
         self.arrays = {name: array.numpy() for name, array in product.arrays.items()}
         self.x = np.ascontiguousarray(_lines(product.x)[tokens], np.float32)
+        self.format = product.format
+        if product.x.dtype != INT8 and len(self.x) < product.rows:
+            self._move_rotation_to_x()
+        self._own = threading.local()
         scales = product.token_scales
         self.token_scales = None if scales is None else scales.numpy().reshape(-1, 1)[tokens]
+
+    def _move_rotation_to_x(self) -> None:
+        """The matrix is symmetric, so either side may take it. An infinity in x would turn its whole run to NaN."""
+        if (size := self.format.rotation_size()) and np.isfinite(rotated := rotate(self.x, size)).all():
+            self.x, self.format = rotated, dataclasses.replace(self.format, rotation=None)  # type: ignore[type-var]
+
+    def _slab(self, rows: int) -> Floats:
+        """Each thread keeps its own, because the page faults of a new one can cost more than decoding into it."""
+        slab: Floats | None = getattr(self._own, "slab", None)
+        if slab is None or len(slab) < rows:
+            slab = self._own.slab = np.empty((rows, self.product.depth), np.float32)
+        return slab[:rows]
 
     def weights(self, rows: slice) -> Floats:
         product, depth = self.product, self.product.depth
@@ -65,7 +84,7 @@ class _Batch:
             matrix = (matrix if product.experts is None else matrix[self.expert])[rows]
             if matrix.dtype == FLOAT32:
                 return matrix
-        weights = np.empty((rows.stop - rows.start, depth), np.float32)
+        weights = self._slab(rows.stop - rows.start)
         first = (self.expert * product.rows + rows.start) * depth
 
         def decode(part: slice) -> None:
@@ -73,7 +92,7 @@ class _Batch:
                 weights[part] = matrix[part]
             else:
                 span = first + part.start * depth, first + part.stop * depth
-                product.format.decode_into(self.arrays, product.shape, *span, weights[part].reshape(-1))
+                self.format.decode_into(self.arrays, product.shape, *span, weights[part].reshape(-1))
 
         for_each(decode, row_slabs(len(weights), depth, _SMALL_SLAB_VALUES))
         return weights
