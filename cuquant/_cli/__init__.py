@@ -17,9 +17,10 @@ from cuquant._cli.console import CommandError
 from cuquant._cli.convert import convert
 from cuquant._cli.doctor import doctor
 from cuquant._cli.inspect import inspect
+from cuquant._cli.tune import tune
 
 _app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _command in (inspect, convert, compare, bench, doctor):
+for _command in (inspect, convert, compare, bench, tune, doctor):
     _app.command()(_command)
 
 

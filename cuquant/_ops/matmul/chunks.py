@@ -8,12 +8,9 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import TypeAlias
 
-import numpy as np
-
 from cuquant._runtime.array import VECTOR_BYTES, Array, packed_strides
 from cuquant._runtime.call import Call
 from cuquant._runtime.checks import ceil_div
-from cuquant._runtime.copies import plan_copy
 from cuquant._runtime.dtypes import DType
 from cuquant.formats._base import Shape
 
@@ -41,12 +38,6 @@ class Scratch:
         if held is None or held.size < size:
             held = self._arrays[purpose, dtype] = self.call.temporary(shape, dtype)
         return held if held.shape == shape else reshaped(held, shape)
-
-    def copy(self, source: Array, target: Array) -> None:
-        if self.call.device is None:
-            np.copyto(target.numpy(), source.numpy())
-        elif source.size:
-            self.call.launch(plan_copy(source, target))
 
 
 def _boxes(shape: Shape, most: int) -> Iterator[_Box]:
@@ -95,7 +86,7 @@ def in_chunks(
             if not is_usable(name, array):
                 chunk[name] = scratch.array(name, array.shape, array.dtype)
                 if name != "out":
-                    scratch.copy(array, chunk[name])
+                    scratch.call.copy(array, chunk[name])
         yield chunk
         if chunk["out"] is not part["out"]:
-            scratch.copy(chunk["out"], part["out"])
+            scratch.call.copy(chunk["out"], part["out"])

@@ -23,27 +23,30 @@ def takes(info: DeviceInfo, product: Product) -> bool:
     return product.x.dtype == INT8 and has_integer_codes(product.format)
 
 
-def _codes(product: Product) -> IntegerCodes:
+def codes_of(product: Product) -> IntegerCodes:
     """A group that covers the row is no group."""
     codes = integer_codes(product.format)
     return codes._replace(group_size=None) if codes.group_length(product.depth) == product.depth else codes
 
 
-def _tiling(info: DeviceInfo, product: Product) -> IntegerTiling | None:
-    """None if the tensor cores cannot take the product."""
-    codes, depth = _codes(product), product.depth
+def has_tensor_cores(info: DeviceInfo, product: Product) -> bool:
+    codes, depth = codes_of(product), product.depth
     group = codes.group_size or STEP
-    if not (
+    return (
         info.arch >= 80
         and has_aligned_rows(product.x)
         and depth * codes.bits % 128 == 0
         and (group in (32, 64) or group % STEP == 0)
         and 0 < codes.group_length(depth) <= _INT32_TERMS
         and max(product.rows, depth) <= _MAX_LENGTH
-    ):
+    )
+
+
+def _tiling(info: DeviceInfo, product: Product) -> IntegerTiling | None:
+    if not has_tensor_cores(info, product):
         return None
     matrices = 1 if product.experts is None else min(product.shape[0], product.slots)
-    return choose_integer_tiling(info, codes, product.typical_slots, product.rows * matrices, depth)
+    return choose_integer_tiling(info, codes_of(product), product.typical_slots, product.rows * matrices, product.depth)
 
 
 def batch_size(info: DeviceInfo, product: Product) -> int:
@@ -52,7 +55,7 @@ def batch_size(info: DeviceInfo, product: Product) -> int:
 
 
 def _plan_portable(product: Product, tokens: int) -> Launch:
-    codes, batches = _codes(product), product.batch_count(tokens)
+    codes, batches = codes_of(product), product.batch_count(tokens)
     length = max(codes.group_length(product.depth), 1)
     run = next(run for run in (16, 8, 1) if product.depth % run == 0 and length % run == 0)
     # Adding up a team's sums is costly, so each of its lanes should have about four runs of a group.
@@ -69,7 +72,7 @@ def _plan_portable(product: Product, tokens: int) -> Launch:
 
 
 def plan_on_tensor_cores(product: Product, tiling: IntegerTiling) -> Launch:
-    codes, batches = _codes(product), product.batch_count(tiling.tokens)
+    codes, batches = codes_of(product), product.batch_count(tiling.tokens)
     layout = ", ".join(map(str, (codes.bits, codes.group_size or 0, *tiling.pitches(codes.bits))))
     sizes = product.depth, batches, ceil_div(product.rows, tiling.rows)
     return Launch(

@@ -99,8 +99,10 @@ def integer_tilings(info: DeviceInfo, codes: IntegerCodes) -> tuple[IntegerTilin
 
 
 @functools.lru_cache(maxsize=4096)
-def choose_integer_tiling(info: DeviceInfo, codes: IntegerCodes, tokens: int, rows: int, depth: int) -> IntegerTiling:
-    """The one with which the busiest SM should finish first. With few tokens, every SM must help to read."""
+def ranked_integer_tilings(
+    info: DeviceInfo, codes: IntegerCodes, tokens: int, rows: int, depth: int
+) -> list[IntegerTiling]:
+    """By how soon the busiest SM should finish. With few tokens, every SM must help to read."""
 
     def estimate(tiling: IntegerTiling) -> tuple[bool, float]:
         blocks, grain = (
@@ -117,4 +119,8 @@ def choose_integer_tiling(info: DeviceInfo, codes: IntegerCodes, tokens: int, ro
     tilings = integer_tilings(info, codes)
     least = min(tiling.tokens for tiling in tilings if tiling.tokens >= min(tokens, _FEW_TOKENS))
     most = least if tokens <= _FEW_TOKENS else 2 * tokens
-    return min((tiling for tiling in tilings if least <= tiling.tokens <= most), key=estimate)
+    return sorted((tiling for tiling in tilings if least <= tiling.tokens <= most), key=estimate)
+
+
+def choose_integer_tiling(info: DeviceInfo, codes: IntegerCodes, tokens: int, rows: int, depth: int) -> IntegerTiling:
+    return ranked_integer_tilings(info, codes, tokens, rows, depth)[0]

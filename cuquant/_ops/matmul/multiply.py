@@ -23,11 +23,24 @@ MAX_DEPTH = 2**30  # the kernels count columns in 32 bits
 _PER_TOKEN = ("x", "out", "residual", "token_scales", "experts")
 
 
+def _is_one_step(product: Product) -> bool:
+    """Whether a device can take the product as it lies, with no scratch. Most can, and are spared the chunking."""
+    residual, token_scales = product.residual, product.token_scales
+    return (
+        product.experts is None
+        and product.format.rotation_size() is None
+        and product.out.is_packed()
+        and (product.x.is_packed() or has_aligned_rows(product.x))
+        and (residual is None or residual.is_packed())
+        and (token_scales is None or token_scales.is_packed())
+    )
+
+
 def _compute(scratch: Scratch, product: Product) -> None:
     """Takes a product whose arrays for each token may still lie in any layout."""
     call = scratch.call
     tokens, on_host = product.x.shape[:-1], call.device is None
-    # The host's decoder undoes a rotation, and an int8 x has been rotated already.
+    # The host deals with a rotation itself, and an int8 x has been rotated already.
     rotation = None if on_host or product.x.dtype not in FLOATS else product.format.rotation_size()
     x_dtype = rotated_dtype(call.info, product) if rotation else product.x.dtype
     token_bytes = product.depth * x_dtype.itemsize + FLOAT32.itemsize if rotation else 0
@@ -84,5 +97,8 @@ def multiply(
         operands = values, target, bias, activation, residual, token_scales, experts
         product, scratch = Product(weight.format, weight.shape, arrays, *operands), Scratch(call)
         for part in x.products(call, product) if isinstance(x, QuantizedX) else (product,):
-            _compute(scratch, part)
+            if call.device is not None and _is_one_step(part):
+                multiply_on_device(call, part)
+            else:
+                _compute(scratch, part)
     return call.finish()[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -62,7 +63,7 @@ class Product(NamedTuple):
     @property
     def slots(self) -> int:
         """The lines of the result: tokens, or with `experts` their choices."""
-        return as_matrix(self.out.shape)[0]
+        return math.prod(self.out.shape[:-1])
 
     @property
     def typical_slots(self) -> int:

@@ -5,10 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from cuquant._ops.convrot import plan_convrot
-from cuquant._ops.matmul import portable
+from cuquant._ops.matmul import streaming
 from cuquant._ops.matmul.chunks import Scratch
 from cuquant._ops.matmul.product import Product
-from cuquant._ops.matmul.routes import route_of
 from cuquant._runtime.arguments import reads, writes
 from cuquant._runtime.array import Array
 from cuquant._runtime.backend import DeviceInfo
@@ -20,7 +19,7 @@ _THREADS, _RUN = 256, 8
 
 def rotated_dtype(info: DeviceInfo, product: Product) -> DType:
     """Rounding the rotation to 16 bits is the price of tensor cores, so it is not paid without them."""
-    return FLOAT32 if product.depth % _RUN or route_of(info, product) is portable else product.x.dtype
+    return FLOAT32 if product.depth % _RUN or not streaming.takes(info, product) else product.x.dtype
 
 
 def plan_convrot_tokens(x: Array, size: int, out: Array, scales: Array) -> Launch:

@@ -1,28 +1,37 @@
-"""Which way a product is computed on a device. The thresholds come from instruction and byte counts, unmeasured."""
+"""Which way a product is computed on a device.
+
+The thresholds come from instruction and byte counts, unmeasured. What `cuquant tune` has measured overrides them.
+"""
 
 from __future__ import annotations
 
 import math
-from typing import NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
-from cuquant._ops.matmul import integer, portable, streaming, tiled, vendor
-from cuquant._ops.matmul.product import Product
+from cuquant._ops.matmul import candidates, integer, portable, streaming, tiled, tuning, vendor
+from cuquant._ops.matmul.product import Product, Routing
 from cuquant._runtime import backend
 from cuquant._runtime.backend import DeviceInfo
 from cuquant._runtime.call import Call
 from cuquant._runtime.dtypes import FLOAT32
-from cuquant._runtime.kernels import Launch
+from cuquant._runtime.kernels import Bound, Launch
+from cuquant._runtime.prepared import prepared
 
 
-class Route(Protocol):
-    """A module that computes a product in one launch."""
-
-    def takes(self, info: DeviceInfo, product: Product) -> bool: ...
+class Planner(Protocol):
+    """Computes a product in one launch."""
 
     def batch_size(self, info: DeviceInfo, product: Product) -> int:
         """The most slots that a block takes."""
 
     def plan(self, info: DeviceInfo, product: Product) -> Launch: ...
+
+
+class Route(Planner, Protocol):
+    """A module that does so for some products, and chooses its own tiling."""
+
+    def takes(self, info: DeviceInfo, product: Product) -> bool: ...
 
 
 class _Line(NamedTuple):
@@ -52,25 +61,59 @@ def _line_of(info: DeviceInfo, product: Product) -> _Line:
     return next(line for line in _ROUTES if tokens >= line.fewest and line.route.takes(info, product))
 
 
-def route_of(info: DeviceInfo, product: Product) -> Route:
+def route_of(info: DeviceInfo, product: Product) -> Planner:
     """The kernel for this product, where the vendor's GEMM does not take it."""
-    return _line_of(info, product).route
+    return candidates.tuned_tiling(info, product) or _line_of(info, product).route
+
+
+def possible_slabs(info: DeviceInfo, product: Product) -> vendor.Slabs | None:
+    """How the vendor's GEMM would take this product, if it may be the faster."""
+    tokens = product.typical_slots
+    if tokens <= _READY_UP_TO or tokens * product.rows * product.depth < _LEAST_VENDOR_WORK:
+        return None
+    slabs = vendor.slabs_of(info, product)
+    # A float32 GEMM does without tensor cores, so it beats only the portable kernel.
+    is_slow = slabs is not None and slabs.dtype == FLOAT32 and _line_of(info, product).route is not portable
+    return None if is_slow else slabs
 
 
 def vendor_slabs(info: DeviceInfo, product: Product) -> vendor.Slabs | None:
     """How the vendor's GEMM would take this product, if it should."""
-    tokens = product.typical_slots
-    if tokens <= _READY_UP_TO or tokens * product.rows * product.depth < _LEAST_VENDOR_WORK:
+    winner = candidates.winner(info, product)
+    if winner == candidates.OWN or candidates.tuned_tiling(info, product):
         return None
     line = _line_of(info, product)
-    if tokens <= (line.up_to_on_hopper if info.arch == 90 else line.up_to) and not vendor.is_ready(product):
-        return None
-    slabs = vendor.slabs_of(info, product)
-    # A float32 GEMM does without tensor cores, so it beats only the portable kernel.
-    return None if slabs is not None and slabs.dtype == FLOAT32 and line.route is not portable else slabs
+    is_past = product.typical_slots > (line.up_to_on_hopper if info.arch == 90 else line.up_to)
+    return possible_slabs(info, product) if is_past or vendor.is_ready(product) or winner == candidates.VENDOR else None
+
+
+def _own_launch(call: Call, product: Product) -> Bound | None:
+    """None if the product is for the vendor's GEMM."""
+    format, shape, arrays, x, out, bias, activation, residual, token_scales, experts, routing = product
+
+    def plan(stand_ins: Sequence[Any]) -> Launch | None:
+        x, out, bias, residual, token_scales, experts, order, batches, *stored = stand_ins
+        parts = x, out, bias, activation, residual, token_scales, experts, routing and Routing(order, batches)
+        info, twin = call.info, Product(format, shape, dict(zip(arrays, stored, strict=True)), *parts)
+        return None if vendor_slabs(info, twin) is not None else route_of(info, twin).plan(info, twin)
+
+    # A plan lasts only as long as whatever chose it.
+    choosers = (
+        tuning.revision,
+        vendor_slabs,
+        streaming.choose_tiling,  # type: ignore[attr-defined]
+        tiled.choose_tiling,
+        integer.choose_integer_tiling,  # type: ignore[attr-defined]
+    )
+    operands = x, out, bias, residual, token_scales, experts, *(routing or (None, None)), *arrays.values()
+    assert call.device is not None
+    return prepared((choosers, format, shape, activation, *arrays), operands, call.device, plan)
 
 
 def multiply_on_device(call: Call, product: Product) -> None:
+    if (launch := _own_launch(call, product)) is not None:
+        call.launch(launch)
+        return
     assert call.device is not None
     info = call.info
     slabs = vendor_slabs(info, product)

@@ -49,9 +49,11 @@ def fed(product: Product, feed: Feed) -> Struct:
 
 
 def plan(info: DeviceInfo, product: Product) -> Launch:
-    feed = feed_of(product)
-    tiling = _tiling(info, product, feed)
-    batches = product.batch_count(tiling.tokens)
+    return plan_with(_tiling(info, product, feed_of(product)), product)
+
+
+def plan_with(tiling: Tiling, product: Product) -> Launch:
+    feed, batches = feed_of(product), product.batch_count(tiling.tokens)
     return Launch(
         "ops/matmul_streaming.cuh",
         f"matmul_streaming<Tiling<{', '.join(map(str, tiling))}>, {feed.stage_bytes(tiling.rows, tiling.columns)}>",

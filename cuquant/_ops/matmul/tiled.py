@@ -46,6 +46,10 @@ def tilings_for(info: DeviceInfo, feed: Feed) -> list[Tiling]:
     return [*fitting(_LARGE), *fitting(_MEDIUM), *paired] or fitting(_SMALL)
 
 
+def has_work_for_each_block(tiling: Tiling, depth: int) -> bool:
+    return depth > tiling.columns * (tiling.split - 1)
+
+
 @functools.lru_cache(maxsize=4096)
 def choose_tiling(info: DeviceInfo, feed: Feed, tokens: int, rows: int, depth: int) -> Tiling | None:
     """The one with which the busiest SM should finish first, of those that keep enough of the SMs busy."""
@@ -63,7 +67,7 @@ def choose_tiling(info: DeviceInfo, feed: Feed, tokens: int, rows: int, depth: i
     filling = (
         tiling
         for tiling in tilings_for(info, feed)
-        if blocks(tiling) >= _LEAST_FILL * waves(tiling) * info.sm_count and depth > tiling.columns * (tiling.split - 1)
+        if blocks(tiling) >= _LEAST_FILL * waves(tiling) * info.sm_count and has_work_for_each_block(tiling, depth)
     )
     return min(filling, key=estimate, default=None)
 

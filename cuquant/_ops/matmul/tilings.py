@@ -108,8 +108,8 @@ def tilings_for(info: DeviceInfo, feed: Feed) -> dict[Tiling, float]:
 
 
 @functools.lru_cache(maxsize=4096)
-def choose_tiling(info: DeviceInfo, feed: Feed, tokens: int, rows: int, depth: int) -> Tiling:
-    """The one with which the busiest SM should finish first.
+def ranked_tilings(info: DeviceInfo, feed: Feed, tokens: int, rows: int, depth: int) -> list[Tiling]:
+    """By how soon the busiest SM should finish.
 
     Up to 16 tokens, where memory sets the pace, those that give every SM work come before all others.
     """
@@ -129,7 +129,11 @@ def choose_tiling(info: DeviceInfo, feed: Feed, tokens: int, rows: int, depth: i
         return leaves_some_idle or stages < tiling.split, time
 
     token_tiles = min(1 if tokens <= 8 else 2 if tokens <= 16 else 4, max(tiling.token_tiles for tiling in costs))
-    return min((tiling for tiling in costs if tiling.token_tiles == token_tiles), key=estimate)
+    return sorted((tiling for tiling in costs if tiling.token_tiles == token_tiles), key=estimate)
+
+
+def choose_tiling(info: DeviceInfo, feed: Feed, tokens: int, rows: int, depth: int) -> Tiling:
+    return ranked_tilings(info, feed, tokens, rows, depth)[0]
 
 
 @functools.cache
@@ -141,5 +145,5 @@ def sizes_for_each_tiling(info: DeviceInfo, feed: Feed) -> list[tuple[int, int, 
     sizes = itertools.product((7, 13, 29), (32 * n for n in lengths), (256 * n for n in lengths[:15]))
     found: dict[Tiling, tuple[int, int, int]] = {}
     for size in sorted(sizes, key=math.prod):
-        found.setdefault(choose_tiling.__wrapped__(info, feed, *size), size)
+        found.setdefault(ranked_tilings.__wrapped__(info, feed, *size)[0], size)
     return list(found.values())

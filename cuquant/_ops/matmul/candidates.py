@@ -1,0 +1,75 @@
+"""The ways to compute a product, by label: what `cuquant tune` times, and all that its file can choose from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from cuquant._ops.matmul import integer, streaming, tiled, tuning
+from cuquant._ops.matmul.integer_tilings import IntegerTiling, ranked_integer_tilings
+from cuquant._ops.matmul.product import Product
+from cuquant._ops.matmul.tilings import Tiling, ranked_tilings
+from cuquant._runtime.backend import DeviceInfo
+from cuquant._runtime.kernels import Launch
+
+VENDOR = "vendor"  # the GEMM
+OWN = "own"  # the kernel that would run if there were no GEMM
+
+_FEW_TOKENS = 32  # which the tiled kernel would pad to twice as many or more
+_MOST_STREAMED = 256
+_BEST = 4  # of a kernel's tilings, by their estimates
+
+
+class Candidate(NamedTuple):
+    """A route with its tiling fixed."""
+
+    tiling: Tiling | IntegerTiling
+    plan_with: Callable[[Any, Product], Launch]
+
+    def batch_size(self, info: DeviceInfo, product: Product) -> int:
+        return self.tiling.tokens
+
+    def plan(self, info: DeviceInfo, product: Product) -> Launch:
+        return self.plan_with(self.tiling, product)
+
+
+def _labelled(
+    name: str, tilings: Iterable[Tiling | IntegerTiling], plan_with: Callable[[Any, Product], Launch]
+) -> dict[str, Candidate]:
+    return {" ".join((name, *map(str, tiling))): Candidate(tiling, plan_with) for tiling in tilings}
+
+
+def tilings_of(info: DeviceInfo, product: Product, tokens: int) -> dict[str, Candidate]:
+    """Those worth timing at this many tokens. Each is right for any other number too."""
+    sizes = tokens, product.rows, product.depth
+    if integer.takes(info, product) and integer.has_tensor_cores(info, product):
+        best = ranked_integer_tilings(info, integer.codes_of(product), *sizes)[:_BEST]
+        return _labelled("integer", best, lambda tiling, product: integer.plan_on_tensor_cores(product, tiling))
+    if not streaming.takes(info, product):
+        return {}
+    feed = streaming.feed_of(product)
+    count = _BEST if tokens <= _FEW_TOKENS else 1 if tokens <= _MOST_STREAMED else 0
+    wide = [tiling for tiling in tiled.tilings_for(info, feed) if tiled.has_work_for_each_block(tiling, product.depth)]
+    return {
+        **_labelled("streaming", ranked_tilings(info, feed, *sizes)[:count], streaming.plan_with),
+        **_labelled("tiled", wide if tokens > _FEW_TOKENS else (), tiled.plan_with),
+    }
+
+
+def key_of(product: Product) -> str:
+    """A dense weight has no name, and is not tuned."""
+    name = getattr(product.format, "name", "")
+    return tuning.key(name, product.x.dtype, product.rows, product.depth, product.slots)
+
+
+def winner(info: DeviceInfo, product: Product) -> str | None:
+    """The label that tuning left for this product. It may be one that no candidate has."""
+    winners = tuning.winners(info)
+    return winners.get(key_of(product)) if winners and product.experts is None else None
+
+
+def tuned_tiling(info: DeviceInfo, product: Product) -> Candidate | None:
+    label = winner(info, product)
+    if label is None or label in (VENDOR, OWN):
+        return None
+    return tilings_of(info, product, tuning.timed_tokens(product.slots)).get(label)

@@ -1,0 +1,261 @@
+"""`cuquant tune` on the emulator, under a clock that the tests set, and what `linear` makes of its file."""
+
+import contextlib
+import dataclasses
+import importlib
+import json
+import os
+
+import numpy as np
+import pytest
+
+import cuquant
+from cuquant import formats
+from cuquant._cli import main
+from cuquant._ops.matmul import candidates, portable, routes, tuning
+from cuquant._ops.variants import matmul_launch
+from cuquant._runtime.dtypes import BFLOAT16, FLOAT32, INT8
+from cuquant.bench import tune as tuner
+from tests.bench.fakes import EmulatedDevice
+from tests.emulator import emulated_gpu
+from tests.emulator.gpu import DEVICES
+from tests.support.samples import normal, quantized
+
+COMMAND = importlib.import_module("cuquant._cli.tune")
+H100 = DEVICES["sm_90"]
+LAYER = tuner.Layer(formats.Int4(), (4096, 4096), BFLOAT16)
+KEY, SMALL_KEY = "int4 bfloat16 4096x4096 8", "int4 bfloat16 32x256 8"
+SMALL = ["tune", "--format", "int4", "--shape", "32x256"]
+
+
+@pytest.fixture(autouse=True)
+def folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("CUQUANT_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(tuning, "_in_use", {})
+    return tmp_path / "cache"
+
+
+class Card(EmulatedDevice):
+    """A launch takes `seconds(variant)`, where variants count the kernels in the order of their first timing."""
+
+    current, release_memory = contextlib.nullcontext, staticmethod(lambda: None)
+
+    def __init__(self, gpu):
+        super().__init__(gpu, sets=2)
+        self.timed, self.seconds = [], lambda variant: 1e-5
+
+    def time_steps(self, steps, bytes_moved):
+        before = len(self.gpu.gemms)
+        super().time_steps(steps, bytes_moved)
+        self.timed.append("gemm" if len(self.gpu.gemms) > before else self.gpu.launches[-1].source)
+        return [self.seconds(list(dict.fromkeys(self.timed)).index(self.timed[-1]))]
+
+
+@pytest.fixture
+def card(monkeypatch):
+    monkeypatch.setattr(tuning, "TOKENS", (8,))
+    monkeypatch.setattr(candidates, "_BEST", 2)
+    monkeypatch.setattr("cuquant.bench.timing._GRAPH_LAUNCHES", 2)
+    with emulated_gpu("sm_80") as gpu:
+        card = Card(gpu)
+        monkeypatch.setattr(COMMAND, "CupyDevice", lambda index: card)
+        yield card
+
+
+def kernel_used(card, rng, tokens=5):
+    w = quantized(rng, "int4", (32, 256), BFLOAT16).to("cuda")
+    cuquant.linear(card.upload(normal(rng, (tokens, 256), BFLOAT16)), w)
+    return card.gpu.launches[-1].source
+
+
+def test_the_winner_is_kept_used_shown_and_forgotten(card, rng, capsys, folder):
+    card.seconds = [1e-5, 6e-6].__getitem__
+    default = kernel_used(card, rng)
+    assert main(SMALL) == 0
+    label = tuning.read(card.info)[SMALL_KEY]
+    assert capsys.readouterr().out.splitlines()[1].split() == [*SMALL_KEY.split(), *label.split(), "10.0", "6.0"]
+    assert card.timed == [default, kernel_used(card, rng)]
+    assert f"Tiling<{', '.join(label.split()[1:])}>" in card.timed[1].splitlines()[-2]
+    assert list(folder.iterdir()) == [tuning.path_of(card.info)]
+    assert main(["tune", "--show"]) == 0
+    assert capsys.readouterr().out.splitlines()[2].split() == [*SMALL_KEY.split(), *label.split()]
+    assert main(["tune", "--reset"]) == 0
+    assert not list(folder.iterdir())
+    assert kernel_used(card, rng) == default
+
+
+def test_a_gain_within_the_noise_drops_the_old_winner_and_no_other(card):
+    tuning.write(card.info, {SMALL_KEY: "own", KEY: "own"})
+    card.seconds = [1e-5, 0.98e-5].__getitem__
+    assert main(SMALL) == 0
+    assert tuning.read(card.info) == {KEY: "own"}
+
+
+def test_a_wrong_candidate_is_not_timed(card, monkeypatch, capsys):
+    plan = candidates.Candidate.plan
+    monkeypatch.setattr(
+        candidates.Candidate, "plan", lambda self, info, product: plan(self, info, product._replace(activation="relu"))
+    )
+    assert main(SMALL) == 1
+    assert len(card.timed) == 1
+    assert tuning.read(card.info) == {}
+    assert "failed: WrongResultError" in capsys.readouterr().out
+
+
+def test_the_gemms_threshold_is_tuned(card, monkeypatch, rng):
+    monkeypatch.setattr(tuning, "TOKENS", (64,))
+    monkeypatch.setattr(routes, "_LEAST_VENDOR_WORK", 0)
+    card.sample = lambda replay: [1.0]
+    card.capture = lambda work: work()  # at once, because the pretend graph holds no GEMM
+    card.seconds = [1e-5, 5e-6].__getitem__
+    assert main([*SMALL, "--dtype", "float32"]) == 0
+    assert tuning.read(card.info) == {"int4 float32 32x256 64": "vendor"}
+    before = len(card.gpu.gemms)
+    cuquant.linear(card.upload(normal(rng, (40, 256))), quantized(rng, "int4", (32, 256)).to("cuda"))
+    assert len(card.gpu.gemms) == before + 1
+
+
+def test_the_integer_tilings_are_tuned(card):
+    card.seconds = [1e-5, 5e-6].__getitem__
+    assert main([*SMALL, "--dtype", "int8"]) == 0
+    assert tuning.read(card.info)["int4 int8 32x256 8"].startswith("integer ")
+    assert "matmul_integer<" in card.timed[1]
+
+
+@pytest.mark.parametrize("tokens", tuning.TOKENS)
+@pytest.mark.parametrize("x", [BFLOAT16, FLOAT32, INT8], ids=str)
+def test_each_challenger_changes_what_runs_for_all_the_tokens_it_stands_for(x, tokens):
+    def what_runs(winners, count):
+        with tuning.trying(H100, winners):
+            product = layer.product(count)
+            return "gemm" if routes.vendor_slabs(H100, product) else matmul_launch(H100, product).function
+
+    layer = LAYER._replace(x=x)
+    with emulated_gpu("sm_90") as gpu:
+        labels = tuner.challengers(EmulatedDevice(gpu), layer.product(tokens))
+    key = f"int4 {x} 4096x4096 {tokens}"
+    runs = [what_runs({key: label}, tokens) for label in labels]
+    assert len({what_runs({}, tokens), *runs}) == len(labels) + 1
+    assert labels or (x == FLOAT32 and tokens <= 32)
+    for label, kernel in zip(labels, runs, strict=True):
+        assert label == "own" or what_runs({key: label}, tokens // 2 + 1) == kernel
+        assert what_runs({key: label}, tokens + 1) == what_runs({}, tokens + 1)
+
+
+def planned(info=H100, product=None):
+    return matmul_launch(info, product or LAYER.product(8)).function
+
+
+@pytest.fixture
+def tuned():
+    """A sound file's path, and the kernel that runs without it."""
+    default = planned()
+    tuning.write(H100, {KEY: list(candidates.tilings_of(H100, LAYER.product(8), 8))[1]})
+    assert planned() != default
+    tuning._in_use.clear()
+    return tuning.path_of(H100), default
+
+
+def changed(**fields):
+    return lambda path: path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+
+
+def replaced_by(make):
+    return lambda path: (path.unlink(), make(path))
+
+
+DAMAGE = {
+    "cut short": lambda path: path.write_bytes(path.read_bytes()[:-9]),
+    "not text": lambda path: path.write_bytes(b"\xff\xfe\xfd"),
+    "a list": lambda path: path.write_text("[]"),
+    "no fields": lambda path: path.write_text("{}"),
+    "nested": lambda path: path.write_text("[" * 200_000),
+    "huge": lambda path: path.write_text(path.read_text() + " " * 2**20),
+    "a folder": replaced_by(os.mkdir),
+    "a pipe": replaced_by(lambda path: os.mkfifo(path)),
+    "a loop": replaced_by(lambda path: path.symlink_to(path)),
+    "stale": changed(sources="0" * 16),
+    "another card": changed(card=dataclasses.asdict(DEVICES["sm_80"])),
+    "winners in a list": changed(winners=[KEY]),
+    "a number": changed(winners={KEY: 1}),
+    "source": changed(winners={KEY: "streaming 1 2 4 1 4 1>(); //"}),
+    "not listed": changed(winners={KEY: "streaming 1 2 4 1 9 1"}),
+    "another route's": changed(winners={KEY: "integer 1 1 1 1 8 4 1"}),
+    "a GEMM for few tokens": changed(winners={KEY: "vendor"}),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_an_unsound_file_is_ignored(tuned, damage):
+    path, default = tuned
+    DAMAGE[damage](path)
+    assert planned() == default
+    assert routes.vendor_slabs(H100, LAYER.product(8)) is None
+
+
+def test_the_file_is_read_once_and_for_its_own_card(tuned):
+    path, default = tuned
+    assert tuning.winners(dataclasses.replace(H100, sm_count=114)) == {}
+    chosen = planned()
+    path.unlink()
+    assert planned() == chosen != default
+
+
+@pytest.mark.usefixtures("tuned")
+def test_a_winner_that_cannot_take_the_weight_is_passed_over():
+    assert routes.route_of(H100, LAYER._replace(format=formats.Int4(2)).product(8)) is portable
+
+
+@pytest.mark.parametrize("file", ["ops/matmul_streaming.cuh", "feeds/tiling.cuh", "matmul/integer_tilings.py"])
+def test_the_hash_follows_the_kernels_and_the_tables(monkeypatch, folder, file):
+    before, read = tuning.sources_hash(), type(folder).read_text
+    monkeypatch.setattr(
+        type(folder), "read_text", lambda path, **how: read(path, **how) + " " * path.as_posix().endswith(file)
+    )
+    assert tuning.sources_hash.__wrapped__() != before
+
+
+def test_a_failed_write_leaves_the_old_file(tuned, folder):
+    path, _ = tuned
+    before = path.read_bytes()
+    with pytest.raises(TypeError):
+        tuning.write(H100, {KEY: np.zeros(1)})
+    assert [file.read_bytes() for file in folder.iterdir()] == [before]
+
+
+def test_the_default_folder(monkeypatch, tmp_path):
+    monkeypatch.delenv("CUQUANT_CACHE_DIR")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for caches, expected in (("relative", tmp_path / ".cache"), (tmp_path / "other", tmp_path / "other")):
+        monkeypatch.setenv("XDG_CACHE_HOME", str(caches))
+        assert tuning.path_of(H100).parent == expected / "cuquant"
+
+
+def test_an_unwritable_folder_is_found_before_any_timing(card, folder, capsys):
+    folder.touch()
+    assert main(SMALL) == 1
+    assert "CUQUANT_CACHE_DIR" in capsys.readouterr().err
+    assert not card.gpu.launches
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "message"),
+    [
+        ("", 1, "tuning needs a GPU, but there is no NVIDIA driver"),
+        ("--show", 1, "tuning needs a GPU"),
+        ("--format int5", 2, "format must be"),
+        ("--shape 0x128", 2, "--shape must be NxK"),
+        ("--shape 99999x99999", 2, "--shape must be NxK"),
+        ("--format q4_k --shape 32x100", 2, "cannot tune --format q4_k"),
+        ("--dtype f64", 2, "--dtype must be"),
+        ("--dtype int8 --format nf4", 2, "need an integer weight"),
+        ("--show --reset", 2, "take no other flag"),
+        ("--reset --format nf4", 2, "take no other flag"),
+    ],
+)
+def test_a_refusal_is_one_line(no_gpu, capsys, folder, flags, status, message):
+    no_gpu()
+    assert main(["tune", *flags.split()]) == status
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert not folder.exists()
