@@ -21,7 +21,7 @@ _EMBEDDING = r"(^|\.)([^.]*emb[^.]*|wte|wpe|shared|relative_attention_bias)"
 _HEAD = r"(^|\.)(lm_head(\..*)?|score|classifier|vocab_projector|predictions\.decoder)|^(head|output|proj_out)"
 _ROUTER = r"(^|\.)(gate|router)"
 _KEPT_IN_FLOAT32 = r"DenseReluDense\.wo"
-_DENSE_IN_SAFETENSORS = re.compile(rf"({_EMBEDDING}|{_HEAD}|{_ROUTER}|{_KEPT_IN_FLOAT32})\.weight$", re.I)
+DENSE_IN_SAFETENSORS = re.compile(rf"({_EMBEDDING}|{_HEAD}|{_ROUTER}|{_KEPT_IN_FLOAT32})\.weight$", re.I)
 
 _TIED_HEADS = {"whisper": "proj_out", "bert": "cls.predictions.decoder", "distilbert": "vocab_projector"}
 _TIED_HEADS |= dict.fromkeys(("roberta", "xlm-roberta"), "lm_head.decoder")
@@ -35,7 +35,7 @@ _FOR_ACTIVATIONS = re.compile(
 
 def layer_weights(source: Checkpoint, container: str) -> set[str]:
     """The tensors to quantize. Where no name ends in "weight", the file is no model, and any matrix will do."""
-    ranks, stays_dense = ((2, 3), _DENSE_IN_GGUF) if container == "gguf" else ((2,), _DENSE_IN_SAFETENSORS)
+    ranks, stays_dense = ((2, 3), _DENSE_IN_GGUF) if container == "gguf" else ((2,), DENSE_IN_SAFETENSORS)
     names = [name for name in source if name.endswith("weight")] or source
     return {
         name

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from cuquant._checkpoint.convert_roles import _DENSE_IN_SAFETENSORS
+from cuquant._checkpoint.convert_roles import DENSE_IN_SAFETENSORS
 from cuquant._ops.quantize import quantize
 from cuquant._ops.quantize_plans import QUANTIZERS
 from cuquant.formats._base import Format, resolve
@@ -36,7 +36,7 @@ def _checked_patterns(skip: Any, groups: Sequence[Sequence[Slot]]) -> list[str]:
 def _is_dense_by_custom(slots: Sequence[Slot], head: Any) -> bool:
     """The layers that `cuquant convert` leaves, and the head that the model itself names."""
     return any(
-        not slot.is_linear_weight or slot.module is head or _DENSE_IN_SAFETENSORS.search(slot.name) for slot in slots
+        not slot.is_linear_weight or slot.module is head or DENSE_IN_SAFETENSORS.search(slot.name) for slot in slots
     )
 
 
