@@ -115,7 +115,7 @@ class FP8(ScaledBytes):
         return clipped
 
     def feed(self, arrays: Mapping[str, Array], shape: Shape, x: DType) -> Feed | None:
-        return by_rows("E4M3Feed", 8, scale_span(shape[-1], self.tile.columns)) if self.kind == "e4m3" else None
+        return by_rows(f"{self.kind.upper()}Feed", 8, scale_span(shape[-1], self.tile.columns))
 
     def decoder(self, arrays: Mapping[str, Array], shape: Shape) -> Struct:
         return self._struct(f"FP8<{self.kind.upper()}, {{}}>", "formats/fp8.cuh", arrays, shape)

@@ -46,6 +46,7 @@ class Q3_K(_KQuant):
     name = "q3_k"
     ggml_type, block_bytes = 11, 110
     half_offsets = (108,)
+    tuned_feed = "Q3_KFeed"
 
     def unpack(self, blocks: Bytes) -> Unpacked:
         codes = joined(field(blocks, 32, 2, 32, 256), field(blocks, 0, 1, 32, 256), 2)
@@ -73,6 +74,7 @@ class Q5_K(_KQuant):
     name = "q5_k"
     ggml_type, block_bytes = 13, 176
     half_offsets = (0, 2)
+    tuned_feed = "Q4_KFeed"
 
     def unpack(self, blocks: Bytes) -> Unpacked:
         codes = joined(field(blocks, 48, 4, 32, 256), field(blocks, 16, 1, 32, 256), 4)

@@ -48,6 +48,7 @@ class Q5_0(_Plain):
 
     name = "q5_0"
     ggml_type, block_values, block_bytes = 6, 32, 22
+    tuned_feed = "Q4_0Feed"
 
     def unpack(self, blocks: Bytes) -> Unpacked:
         return Unpacked(centred(_five_bits(blocks, 2), 16), half(blocks, 0))
@@ -60,6 +61,7 @@ class Q5_1(_Plain):
     name = "q5_1"
     ggml_type, block_values, block_bytes = 7, 32, 24
     half_offsets = (0, 2)
+    tuned_feed = "Q4_1Feed"
 
     def unpack(self, blocks: Bytes) -> Unpacked:
         return Unpacked(_five_bits(blocks, 4), half(blocks, 0), half(blocks, 2))

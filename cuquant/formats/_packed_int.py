@@ -130,7 +130,10 @@ class PackedInt(Grouped):
         return 1 if self.symmetric else stream_period(self.bits), stream_period(self.bits)
 
     def feed(self, arrays: Mapping[str, Array], shape: Shape, x: DType) -> Feed | None:
-        return by_rows("NibbleFeed", 4, self._span(arrays, shape)) if self.bits == 4 else None
+        span = self._span(arrays, shape)
+        if self.bits == 8 and span != 32:  # so many scales and zero points would not fit in the registers
+            return by_rows("ByteFeed", 8, span)
+        return by_rows("NibbleFeed", 4, span) if self.bits == 4 else None
 
     def layout(self, arrays: Mapping[str, Array], shape: Shape) -> Struct:
         scales, rows, columns = arrays["scales"], matrix_rows(shape), shape[-1]

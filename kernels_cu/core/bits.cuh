@@ -19,8 +19,8 @@ DEVICE u32 select_bits(u32 a, u32 b, u32 mask) {
 }
 
 // `__byte_perm`, but a selector's top bit asks for copies of the chosen byte's sign.
-DEVICE u32 permute_with_signs(u32 word, u32 selector) {
+DEVICE u32 permute_with_signs(u32 word, u32 selector, u32 second = 0) {
     u32 result;
-    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(result) : "r"(word), "r"(selector));
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(word), "r"(second), "r"(selector));
     return result;
 }

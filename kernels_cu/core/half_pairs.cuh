@@ -42,6 +42,13 @@ template <class T> struct Pairs {
         return from_bits(mask_and_flip(word >> i / 2 * 8, BOTH * 15 << bit, BOTH * 8 * is_signed << bit), bit, zero);
     }
 
+    // The two nibbles of byte `i`. The low ones' signs, which are clear, supply the bytes of zeros.
+    static DEVICE u32 from_adjacent_nibbles(u32 word, int i, u32 zero, bool is_signed) {
+        const u32 low = mask_and_flip(word, 0x0f0f0f0f, 0x08080808 * is_signed);
+        const u32 high = mask_and_flip(word >> 4, 0x0f0f0f0f, 0x08080808 * is_signed);
+        return from_bits(permute_with_signs(low, 0x8480 + 0x0101 * i, high), 0, zero);
+    }
+
     // Two's-complement bytes 2i and 2i + 1.
     static DEVICE u32 from_signed_bytes(u32 word, int i) {
         return from_bits(spread_bytes(word ^ 0x80808080, i), 0, zero_at_power(7));

@@ -148,12 +148,12 @@ template <class Tile, class X, class Decoder, int SPAN_> struct ScaledFeed : Fee
         for (int span = 0; span < Fetch::SPANS; ++span) row.scales[0][span] = scales.of(octet, span);
     }
 
-    // For each 32 columns, the zero point as `Pairs` takes it. Without any, 4-bit codes are centred on 8.
-    DEVICE void read_zeros(int octet, u32 (&chunks)[4]) const {
+    // For each 32 columns, the zero point as `Pairs` takes it. Without any, codes are centred on 2^(bits - 1).
+    DEVICE void read_zeros(int octet, u32 (&chunks)[4], int bits = 4) const {
 #pragma unroll
         for (int chunk = 0; chunk < 4; ++chunk) {
             const int span = chunk * 32 / SPAN;
-            chunks[chunk] = !HAS_ZEROS             ? Pairs<X>::zero_at_power(3)
+            chunks[chunk] = !HAS_ZEROS             ? Pairs<X>::zero_at_power(bits - 1)
                             : chunk * 32 % SPAN == 0 ? zeros.of(octet, span)
                                                      : chunks[span * SPAN / 32];
         }

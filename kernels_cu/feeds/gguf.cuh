@@ -4,6 +4,7 @@
 // Rows have an even size. Unless it is a multiple of 16, each stretch of a block's rows is whole octets.
 #pragma once
 #include "feeds/pair_table.cuh"
+#include "formats/gguf.cuh"
 
 template <class Tile, class Decoder, int LANE_BYTES = 2> struct BlockFeed : Feed<Tile, Decoder> {
     using Base = Feed<Tile, Decoder>;
@@ -73,6 +74,15 @@ template <class Tile, class X, class Decoder, int> struct Q8_0Feed : BlockFeed<T
     }
 };
 
+// Bytes i and i + 2 of four 5-bit codes, whose top bits lie in place in `high`.
+template <class X> DEVICE u32 from_five_bits(u32 low, u32 high, int i, u32 zero = Pairs<X>::SIGNS) {
+    return Pairs<X>::from_bits(select_bits(low, high, 15 * EACH_BYTE) >> 8 * i & 31 * BOTH, 0, zero);
+}
+
+// Q5_0's and Q5_1's top bits for the codes that `read_four` gives, from those of sixteen.
+DEVICE u32 top_bits_of_four(u32 sixteen, u32 first) { return (sixteen >> first & 0x0303) * 0x00080010; }
+
+// Q4_0, and Q5_0, which has a word of top bits more.
 template <class Tile, class X, class Decoder, int> struct Q4_0Feed : BlockFeed<Tile, Decoder> {
     using Base = BlockFeed<Tile, Decoder>;
     using Base::Base;
@@ -83,18 +93,27 @@ template <class Tile, class X, class Decoder, int> struct Q4_0Feed : BlockFeed<T
 #pragma unroll
         for (int i = 0; i < STEP_PAIRS; ++i) {
             if (i % 4 == 0) row.scales[0][i / 4] = Base::read_half(this->small_block(i / 4), octet);
-            const u32 word = Base::read_four(this->codes + i / 4 * Base::BYTES + 2, octet);
-            row.pairs[0][i] = Pairs<X>::from_nibbles(word, i % 4, Pairs<X>::zero_at_power(3));
+            const u32 word = Base::read_four(this->codes + (i / 4 + 1) * Base::BYTES - 16, octet);
+            if constexpr (Base::BYTES == 18) {
+                row.pairs[0][i] = Pairs<X>::from_nibbles(word, i % 4, Pairs<X>::zero_at_power(3));
+            } else {
+                const u32 bits = Base::template read<u16>(this->block + i / 4 * Base::BYTES + 2 + i % 2 * 2, octet);
+                row.pairs[0][i] = from_five_bits<X>(word >> i % 2 * 4, top_bits_of_four(bits, this->own_bytes),
+                                                    i % 4 / 2, Pairs<X>::zero_at_power(4));
+            }
         }
     }
 };
 
-// These blocks are whole words, so for few tokens a lane reads one.
+// Q4_1 and Q5_1. Q4_1's blocks are whole words, so for few tokens a lane reads one.
+template <class Tile, class Decoder> constexpr bool READS_WORDS = Decoder::BYTES == 20 && !Tile::HAS_MANY_TOKENS;
+
 template <class Tile, class X, class Decoder, int>
-struct Q4_1Feed : BlockFeed<Tile, Decoder, Tile::HAS_MANY_TOKENS ? 2 : 4> {
-    using Base = BlockFeed<Tile, Decoder, Tile::HAS_MANY_TOKENS ? 2 : 4>;
+struct Q4_1Feed : BlockFeed<Tile, Decoder, READS_WORDS<Tile, Decoder> ? 4 : 2> {
+    static constexpr bool BY_WORDS = READS_WORDS<Tile, Decoder>;
+    using Base = BlockFeed<Tile, Decoder, BY_WORDS ? 4 : 2>;
     using Base::Base;
-    using Order = Either<Tile::HAS_MANY_TOKENS, Twos, ZippedFours>;
+    using Order = Either<BY_WORDS, ZippedFours, Twos>;
     static constexpr int SPAN = 32, EXPONENT = Pairs<X>::UNIT;
     static constexpr bool HAS_OFFSETS = true;
 
@@ -103,11 +122,19 @@ struct Q4_1Feed : BlockFeed<Tile, Decoder, Tile::HAS_MANY_TOKENS ? 2 : 4> {
         for (int chunk = 0; chunk < 4; ++chunk) {
             const Vector<f16, 2> both = {Base::template read<u32>(this->small_block(chunk), octet)};
             row.scales[0][chunk] = both[0], row.offsets[chunk] = both[1];
-            const u32 from = this->codes + chunk * Base::BYTES + 4;
-            const u32 word =
-                Tile::HAS_MANY_TOKENS ? Base::read_four(from, octet) : Base::template read<u32>(from, octet);
+            const u32 from = this->codes + (chunk + 1) * Base::BYTES - 16;
+            const u32 word = BY_WORDS ? Base::template read<u32>(from, octet) : Base::read_four(from, octet);
 #pragma unroll
-            for (int i = 0; i < 4; ++i) row.pairs[0][4 * chunk + i % 2 * 2 + i / 2] = Pairs<X>::from_nibbles(word, i);
+            for (int i = 0; i < 4; ++i) {
+                u32& pair = row.pairs[0][4 * chunk + i % 2 * 2 + i / 2];
+                if constexpr (Base::BYTES == 20) {
+                    pair = Pairs<X>::from_nibbles(word, i);
+                } else {
+                    const u32 bits = Base::template read<u32>(this->block + chunk * Base::BYTES + 4, octet);
+                    const u32 high = top_bits_of_four(bits, this->own_bytes + i % 2 * 16);
+                    pair = from_five_bits<X>(word >> i % 2 * 4, high, i / 2);
+                }
+            }
         }
     }
 };
@@ -117,30 +144,47 @@ DEVICE f32 byte_times(u32 word, int byte, f32 scale) {
     return exact_fma(__uint_as_float(__byte_perm(word, 0x4b000000, 0x7440 + byte)), scale, exact_mul(scale, -0x1p23f));
 }
 
+// Q4_K, and Q5_K, which has 32 bytes of top bits more. Their blocks are whole chunks, so `ldmatrix` can read them.
 template <class Tile, class X, class Decoder, int> struct Q4_KFeed : BlockFeed<Tile, Decoder> {
     using Base = BlockFeed<Tile, Decoder>;
     using Base::Base;
     using P = Pairs<X>;
+    using Order = Fours;
     static constexpr int SPAN = 32, EXPONENT = P::UNIT;
     static constexpr bool HAS_OFFSETS = true;
 
     // The second half's 6-bit scales come in two pieces. With these, one formula serves both halves.
     u32 low_mask = kept(Base::half() ? 0x0f0f0f0f : 0), high_mask = kept(Base::half() ? 0x30303030 : 0x3f3f3f3f);
     u32 high_shift = kept(2 * Base::half());
+    // From `block` to the chunks that this lane names.
+    u32 first_chunk = kept((Tile::lane() % 8 - Tile::quad()) * Base::PITCH + Tile::lane() / 8 * CHUNK);
+    Bytes<16> top_bits;  // of two octets
 
-    DEVICE void decode(int octet, RowStep<SPAN>& row) const {
+    DEVICE void decode(int octet, RowStep<SPAN>& row) {
         const uint4 head = Base::template read<uint4>(this->block, octet);
         const Vector<f16, 2> d = {head.x ^ 0x80000000};  // the minima are subtracted
         const u32 scales = head.w & low_mask | head.y >> high_shift & high_mask;
         const u32 minima = head.w >> 4 & low_mask | head.z >> high_shift & high_mask;
+        const u32 chunks = this->block + first_chunk + 8 * octet * Base::PITCH;
+        const Bytes<16> codes = load_matrices(chunks + Base::BYTES - 128 + 64 * Base::half());
+        if (Base::BYTES == 176 && octet % 2 == 0) {
+            top_bits = load_matrices(chunks + 16 + Tile::lane() / 16 * (8 * Base::PITCH - 32));
+        }
 #pragma unroll
         for (int part = 0; part < 4; ++part) {
             row.scales[0][part] = byte_times(scales, part, d[0]);
             row.offsets[part] = byte_times(minima, part, d[1]);
-            const u32 word = Base::read_four(this->codes + 16 + 64 * Base::half() + 16 * part, octet);
+            const u32 word = __byte_perm(codes.word[part], 0, 0x3120);
 #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                row.pairs[0][part / 2 * 8 + i % 2 * 4 + part % 2 * 2 + i / 2] = P::from_nibbles(word, i);
+                const int group = part / 2 * 2 + i % 2;
+                u32& pair = row.pairs[0][4 * group + part % 2 * 2 + i / 2];
+                if constexpr (Base::BYTES == 144) {
+                    pair = P::from_nibbles(word, i);
+                } else {
+                    const u32 bits = __byte_perm(top_bits.word[octet % 2 * 2 + part % 2], 0, 0x3120) >> 2 * high_shift;
+                    pair = from_five_bits<X>(word >> i % 2 * 4, bits << 4 - group, i / 2);
+                }
             }
         }
     }
@@ -177,7 +221,50 @@ template <class Tile, class X, class Decoder, int> struct Q2_KFeed : BlockFeed<T
     }
 };
 
-// A code less 32, times its group's 8-bit scale, is one multiply-add, and is rounded once.
+// (code - 2^ZERO_BIT) * scale in one multiply-add, for a chunk's two groups. `code(i)` is the `i`th pair's bytes.
+template <class X, int ZERO_BIT, class Code> DEVICE void scale_groups(u32* pairs, u32 scales, Code code) {
+    using P = Pairs<X>;
+    const u32 factors = P::times(scales, P::power(BOOST<X>));
+    const u32 offsets = P::times(scales, P::SIGNS | P::power(ZERO_BIT + P::TINY + BOOST<X>));
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+        pairs[i] = pair_fma<X>(code(i), repeat_half(factors, i / 2), repeat_half(offsets, i / 2));
+    }
+}
+
+// A code less 4, times its group's 6-bit scale, is exact in 16 bits.
+template <class Tile, class X, class Decoder, int> struct Q3_KFeed : BlockFeed<Tile, Decoder> {
+    using Base = BlockFeed<Tile, Decoder>;
+    using Base::Base;
+    using P = Pairs<X>;
+    static constexpr int SPAN = STEP, EXPONENT = P::TINY + P::UNIT + BOOST<X>;
+
+    u32 shift = kept(4 * Base::half());
+
+    DEVICE u32 own_nibbles(int offset, int octet) const {
+        const u32 from = this->block + offset;
+        return __byte_perm(Base::template read<u16>(from, octet), Base::template read<u16>(from + 2, octet), 0x5410) >>
+               shift;
+    }
+
+    DEVICE void decode(int octet, RowStep<SPAN>& row) const {
+        row.scales[0][0] = Base::read_half(this->block + 108, octet);
+#pragma unroll
+        for (int chunk = 0; chunk < 4; ++chunk) {
+            const u32 top = own_nibbles(104, octet) << 4 - chunk / 2 * 2;
+            const u32 four = select_bits(own_nibbles(96 + chunk / 2 * 4, octet), top, 15 * EACH_BYTE) & 63 * EACH_BYTE;
+            const u32 scales = P::from_bits(spread_bytes(four, chunk % 2), 0, P::zero_at_power(5));
+            scale_groups<X, 2>(row.pairs[0] + 4 * chunk, scales, [&](int i) {
+                const u32 low = Base::read_four(this->codes + 32 + 32 * Base::half() + i / 2 * 16, octet);
+                const u32 bits = Base::read_four(this->codes + i / 2 * 16, octet) >> shift;
+                const u32 high = chunk == 3 ? bits >> 1 : bits << 2 - chunk;
+                return select_bits(low >> 2 * chunk, high, 3 * EACH_BYTE) >> i % 2 * 8 & 7 * BOTH;
+            });
+        }
+    }
+};
+
+// A code less 32, times its group's 8-bit scale, is rounded once.
 template <class Tile, class X, class Decoder, int> struct Q6_KFeed : BlockFeed<Tile, Decoder> {
     using Base = BlockFeed<Tile, Decoder>;
     using Base::Base;
@@ -197,14 +284,9 @@ template <class Tile, class X, class Decoder, int> struct Q6_KFeed : BlockFeed<T
 #pragma unroll
         for (int chunk = 0; chunk < 4; ++chunk) {
             const u32 two = Base::template read<u16>(this->block + 192 + 8 * Base::half() + 2 * chunk, octet);
-            const u32 scales = P::from_signed_bytes(two, 0), factors = P::times(scales, P::power(BOOST<X>));
-            const u32 offsets = P::times(scales, P::SIGNS | P::power(5 + P::TINY + BOOST<X>));
-#pragma unroll
-            for (int i = 0; i < 4; ++i) {
-                const u32 code = __byte_perm(codes_of(octet, chunk, i / 2), 0, i % 2 ? 0x4341 : 0x4240);
-                row.pairs[0][4 * chunk + i] =
-                    pair_fma<X>(code, repeat_half(factors, i / 2), repeat_half(offsets, i / 2));
-            }
+            scale_groups<X, 5>(row.pairs[0] + 4 * chunk, P::from_signed_bytes(two, 0), [&](int i) {
+                return __byte_perm(codes_of(octet, chunk, i / 2), 0, i % 2 ? 0x4341 : 0x4240);
+            });
         }
     }
 };

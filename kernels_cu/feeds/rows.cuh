@@ -63,7 +63,7 @@ template <class Tile, class X, class Decoder, int SPAN, int BITS> struct RowFeed
 // Int4, and compressed-tensors' 4-bit integers.
 template <class Tile, class X, class Decoder, int SPAN> struct NibbleFeed : RowFeed<Tile, X, Decoder, SPAN, 4> {
     using RowFeed<Tile, X, Decoder, SPAN, 4>::RowFeed;
-    using Order = ZippedEights;
+    using Order = Either<Tile::HAS_MANY_TOKENS, Eights, ZippedEights>;
     static constexpr int EXPONENT = Pairs<X>::UNIT;
 
     DEVICE void decode(int octet, RowStep<SPAN>& row) const {
@@ -74,7 +74,9 @@ template <class Tile, class X, class Decoder, int SPAN> struct NibbleFeed : RowF
         this->read_scales(octet, row);
 #pragma unroll
         for (int i = 0; i < STEP_PAIRS; ++i) {
-            row.pairs[0][i] = Pairs<X>::from_nibbles(codes.word[i / 4], i % 4, zeros[i / 4], IS_SIGNED);
+            const u32 word = codes.word[i / 4], zero = zeros[i / 4];
+            row.pairs[0][i] = Tile::HAS_MANY_TOKENS ? Pairs<X>::from_adjacent_nibbles(word, i % 4, zero, IS_SIGNED)
+                                                    : Pairs<X>::from_nibbles(word, i % 4, zero, IS_SIGNED);
         }
     }
 };
@@ -98,16 +100,36 @@ template <class Tile, class X, class Decoder, int SPAN> struct TableFeed : RowFe
     DEVICE f32 finish(f32 sum, int) const { return exact_mul(sum, lookup.gain); }
 };
 
-// Int8 and LLM.int8.
+// Int8, LLM.int8, and compressed-tensors' 8-bit integers.
 template <class Tile, class X, class Decoder, int SPAN> struct ByteFeed : RowFeed<Tile, X, Decoder, SPAN, 8> {
     using RowFeed<Tile, X, Decoder, SPAN, 8>::RowFeed;
     static constexpr int EXPONENT = Pairs<X>::UNIT;
 
     DEVICE void decode(int octet, RowStep<SPAN>& row) const {
+        constexpr u32 FLIP = is_same<typename Decoder::Kind, SignedBytes> ? 0x80808080 : 0;  // gives code + 128
+        const Bytes<32> codes = this->codes.read(octet);
+        u32 zeros[4];
+        this->read_zeros(octet, zeros, 8);
+        this->read_scales(octet, row);
+#pragma unroll
+        for (int i = 0; i < STEP_PAIRS; ++i) {
+            row.pairs[0][i] = Pairs<X>::from_bits(spread_bytes(codes.word[i / 2] ^ FLIP, i % 2), 0, zeros[i / 4]);
+        }
+    }
+};
+
+// FP8 E5M2, which is the top byte of a float16. Bfloat16 holds every one too.
+template <class Tile, class X, class Decoder, int SPAN> struct E5M2Feed : RowFeed<Tile, X, Decoder, SPAN, 8> {
+    using RowFeed<Tile, X, Decoder, SPAN, 8>::RowFeed;
+
+    DEVICE void decode(int octet, RowStep<SPAN>& row) const {
         const Bytes<32> codes = this->codes.read(octet);
         this->read_scales(octet, row);
 #pragma unroll
-        for (int i = 0; i < STEP_PAIRS; ++i) row.pairs[0][i] = Pairs<X>::from_signed_bytes(codes.word[i / 2], i % 2);
+        for (int i = 0; i < STEP_PAIRS; ++i) {
+            const Vector<f16, 2> two = {Decoder::Kind::to_half_pair(codes.word[i / 2], i % 2)};
+            row.pairs[0][i] = is_same<X, f16> ? two.bytes.word[0] : pair_from_floats<X>(two[0], two[1]);
+        }
     }
 };
 

@@ -18,7 +18,7 @@ struct WideTiling : Tiling<ROW_WARPS, 2, 2, TOKEN_TILES, STAGES, SPLIT> {
 };
 
 // A feed's offsets or second term would cost arithmetic for every token. Adding them to the weights costs some only
-// once, and rounds each weight once. Such feeds' pairs are all below 2^(UNIT + 4).
+// once, and rounds each weight once. Such feeds' pairs are all below 2^(UNIT + 5).
 template <class X, class Feed, class Parts, class Row> DEVICE void merge_parts(const Parts& parts, Row& merged) {
     constexpr f32 ONE = 1.0f / (1 << -Feed::EXPONENT);  // as the pairs have it
     const auto second_scale = [&](int span) {

@@ -19,6 +19,9 @@ TUNED = [
     formats.GPTQ(4, 32, 2),
     formats.AWQ(64),
     formats.PackedInt(4, 64, symmetric=False),
+    *map(resolve, ["q5_0", "q5_1", "q3_k", "q5_k"]),
+    formats.PackedInt(8, 64, symmetric=False),
+    formats.FP8("e5m2"),
 ]
 
 
