@@ -30,6 +30,14 @@ template <int BITS> DEVICE u32 spread_to_bytes(u32 word) {
     return (pairs & EVEN) | (pairs << (8 - BITS) & EVEN << 8);
 }
 
+// `line[across]`. Hiding where `line` came from lets loads that differ only in `across` share it: the compiler
+// would otherwise work out the whole address for each.
+template <class T> DEVICE T load_across(const T* line, i64 across) {
+    asm("" : "+l"(line));
+    __builtin_assume(__isGlobal(line));
+    return line[across];
+}
+
 // The words that hold N adjacent codes, the first at a multiple of N.
 template <int N, int BITS> struct StreamRun {
     static constexpr int WIDTH = N * BITS;
@@ -41,12 +49,21 @@ template <int N, int BITS> struct StreamRun {
 
     // The stream's words are `stride` apart. One that the run does not reach may not exist.
     static DEVICE StreamRun load(const i32* stream, i64 stride, u64 first) {
+        return read(first, [&](u64 word) { return stream[word * stride]; });
+    }
+
+    // The same, from the stream that lies `across` words further on.
+    static DEVICE StreamRun load(const i32* stream, i64 stride, u64 first, i64 across) {
+        return read(first, [&](u64 word) { return load_across(stream + word * stride, across); });
+    }
+
+    template <class Load> static DEVICE StreamRun read(u64 first, Load load_word) {
         const u64 bit = first * BITS;
         StreamRun run;
         run.shift = ALIGNMENT == 32 ? 0 : bit % 32;
 #pragma unroll
         for (int i = 0; i < WORDS; ++i) {
-            run.word[i] = WIDTH > 32 * i || run.shift + WIDTH > 32 * i ? stream[(bit / 32 + i) * stride] : 0;
+            run.word[i] = WIDTH > 32 * i || run.shift + WIDTH > 32 * i ? load_word(bit / 32 + i) : 0;
         }
         return run;
     }

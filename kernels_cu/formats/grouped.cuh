@@ -69,8 +69,8 @@ template <class Layout> struct IndexedGroups {
     template <int N> DEVICE Loaded<N> load(At at) const {
         return {layout.template load_codes<N>(at), load_bytes<4 * N>(g_idx + at.column), at.row};
     }
-    DEVICE auto scaling_of(i64 row, i32 group) const {
-        const bool exists = group >= 0 && group < groups;
+    DEVICE auto scaling_of(i64 row, u32 group) const {
+        const bool exists = group < u32(min(groups, i64(1) << 31));  // which no negative `g_idx` is
         auto scaling = Layout::scaling(layout.load_scale(row, exists ? group : 0));
         if (!exists) scaling.scale = not_a_number();
         return scaling;

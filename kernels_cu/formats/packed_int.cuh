@@ -25,11 +25,11 @@ template <int BITS, bool SYMMETRIC, class Scale> struct PackedInt {
         return LoadedCodes<N>::load(data + at.row * row_words, 1, at.column);
     }
     DEVICE LoadedScale load_scale(i64 row, i64 group) const {
-        LoadedScale loaded{scales[row * groups + group]};
+        LoadedScale loaded{load_across(scales + row * groups, group)};
         if constexpr (!SYMMETRIC) {
             const Division matrix = matrix_rows.divide(row);
-            const i32* stream = zeros + matrix.quotient * zero_words * groups + group;
-            loaded.zero = StreamRun<1, BITS>::load(stream, groups, matrix.remainder);
+            const i32* stream = zeros + matrix.quotient * zero_words * groups;
+            loaded.zero = StreamRun<1, BITS>::load(stream, groups, matrix.remainder, group);
         }
         return loaded;
     }
