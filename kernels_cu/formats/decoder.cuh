@@ -19,6 +19,7 @@
 // One place in a weight, both ways. The compiler drops whichever a decoder does not read.
 struct At {
     i64 index, row, column;
+    u32 ahead = 0;  // a constant part of `index`, and a multiple of 256: runs that differ only in it can share work
 };
 
 template <int N, int BITS> using Codes = Bytes<ceil_div(N * BITS, 8)>;

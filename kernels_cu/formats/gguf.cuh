@@ -54,7 +54,10 @@ template <int VALUES_, int BYTES_, class Kind_> struct GGUFBlocks {
     };
 
     DEVICE void prepare(Shared&) const {}
-    DEVICE InBlock locate(At at) const { return {data + u64(at.index) / VALUES * BYTES, u32(at.index) % VALUES}; }
+    DEVICE InBlock locate(At at) const {
+        const u64 first = at.index - at.ahead;
+        return {data + first / VALUES * BYTES + at.ahead / VALUES * BYTES, u32(first) % VALUES};
+    }
 
     template <int SIZE, int OFFSET> using PiecesAt = Pieces<SIZE, lowest_bit(BYTES | OFFSET | 16)>;
 

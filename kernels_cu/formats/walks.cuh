@@ -19,7 +19,9 @@ struct InOrder {
     }
     template <int RUN, int RUNS> DEVICE At locate(int run) const {
         const i64 block_start = i64(blockIdx.x) * (RUNS * WALK_THREADS * RUN);
-        return place(block_start + (run * WALK_THREADS + threadIdx.x) * RUN);
+        At at = place(block_start + threadIdx.x * RUN + run * WALK_THREADS * RUN);
+        at.ahead = run * WALK_THREADS * RUN;
+        return at;
     }
     template <int RUN> DEVICE bool holds(At at) const { return at.index + RUN <= count; }
 };
