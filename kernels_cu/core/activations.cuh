@@ -8,10 +8,18 @@ DEVICE f32 at_least(f32 x, f32 lowest) {
     return __uint_as_float(x < lowest ? __float_as_uint(lowest) : __float_as_uint(x));
 }
 
+// A division by 1 to 2, of 0 to 1, needs none of `exact_div`'s special cases: one correction of an estimate does.
+DEVICE f32 tame_quotient(f32 dividend, f32 divisor) {
+    f32 inverse;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(divisor));
+    const f32 estimate = exact_mul(dividend, inverse);
+    return exact_fma(exact_fma(-divisor, estimate, dividend), inverse, estimate);
+}
+
 // x / (1 + exp(-z - rest)), for a tiny `rest`. Of the two equal forms, it takes the one that cannot overflow.
 DEVICE f32 times_sigmoid(f32 x, f32 z, f32 rest = 0) {
-    const f32 small = expf(-fabsf(z));
-    return exact_div(z < 0 ? exact_mul(x, exact_fma(small, rest, small)) : x, 1 + small);
+    const f32 small = expf(-fabsf(z)), corrected = rest == 0 ? small : exact_fma(small, rest, small);
+    return exact_mul(x, tame_quotient(z < 0 ? corrected : 1, 1 + small));
 }
 
 struct Identity {
