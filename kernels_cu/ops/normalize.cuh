@@ -109,13 +109,13 @@ DEVICE void normalize_columns(Norm norm, Slices slices, Split split, Divisor pad
     } else {
         at.template gather<RUNS>(statistic, slices, gathered);
     }
-    const State* tile = at.of_tile(statistic, gathered);
+    const auto tile = at.of_tile(statistic, gathered);
     if (gathering) {
         at.each_slice(tile, [&](i64 slice, State state) { stored[at.piece * at.count + slice] = state; });
         return;
     }
 
-    decltype(norm.factors(*tile)) factors[RUN];
+    decltype(norm.factors(tile[0])) factors[RUN];
 #pragma unroll
     for (int i = 0; i < RUN; ++i) factors[i] = norm.factors(tile[at.column + i]);
 #pragma unroll 1

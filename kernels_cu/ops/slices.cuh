@@ -144,6 +144,13 @@ template <int THREADS, int RUN> struct InRow {
     }
 };
 
+// States in shared memory, shuffled within each run so that neighbouring threads' runs start in different banks.
+template <class State, int RUN> struct StateTile {
+    State* states;
+
+    DEVICE State& operator[](u32 i) const { return states[i ^ i / (128 / u32(sizeof(State))) % RUN]; }
+};
+
 // A thread's place among columns. Each stretch of neighbouring slices is counted as `padded` long, so that a
 // narrow tile never straddles two stretches.
 template <int THREADS, int RUN> struct InColumns {
@@ -188,8 +195,9 @@ template <int THREADS, int RUN> struct InColumns {
 
     // The state of each column of the tile, in shared memory. The whole block calls this, once.
     template <class Statistic, class State>
-    DEVICE const State* of_tile(const Statistic& statistic, const State (&states)[RUN]) const {
-        __shared__ State tile[THREADS * RUN];  // (team, width)
+    DEVICE StateTile<State, RUN> of_tile(const Statistic& statistic, const State (&states)[RUN]) const {
+        __shared__ State stored[THREADS * RUN];  // (team, width)
+        const StateTile<State, RUN> tile = {stored};
 #pragma unroll
         for (int i = 0; i < RUN; ++i) tile[threadIdx.x * RUN + i] = states[i];
         __syncthreads();
@@ -203,7 +211,7 @@ template <int THREADS, int RUN> struct InColumns {
     }
 
     // Calls `visit(slice, state)` once in the block for each slice, with neighbouring slices in neighbouring threads.
-    template <class State, class Visit> DEVICE void each_slice(const State* tile, Visit visit) const {
+    template <class State, class Visit> DEVICE void each_slice(StateTile<State, RUN> tile, Visit visit) const {
 #pragma unroll 1
         for (int i = threadIdx.x; i < width; i += THREADS) {
             if (slice_at(i) < count) visit(slice_at(i), tile[i]);
