@@ -28,4 +28,4 @@ else:
 
 # In a checkout, `bench` and `kernels_cu` lie beside this package rather than inside it.
 if not (_Path(__file__).parent / "kernels_cu").is_dir():
-    __path__.append(str(_Path(__file__).parent.parent))
+    __path__.append(str(_Path(__file__).parent.parent))  # noqa: F405

@@ -26,15 +26,16 @@ _FILE_TYPE, _VERSION = "general.file_type", "general.quantization_version"
 _ABOUT_THE_OLD_LAYOUT = (_FILE_TYPE, _VERSION, comfyui.HEADER_KEY, modelopt.HEADER_KEY, *gguf_file.SPLIT_KEYS)
 # The presets whose names are not a type's. The small K presets are the nearest to one type throughout.
 _PRESETS = {"float32": "ALL_F32", "float16": "MOSTLY_F16", "bfloat16": "MOSTLY_BF16"}
-_PRESETS |= {"gguf_mxfp4": "MOSTLY_MXFP4_MOE", "gguf_nvfp4": "MOSTLY_NVFP4"}
 _PRESETS |= {f"q{bits}_k": f"MOSTLY_Q{bits}_K_S" for bits in (3, 4, 5)}
+_LATER_PRESETS = {"gguf_mxfp4": 38, "gguf_nvfp4": 39}  # by number, since gguf 0.17 has no names for them
 
 
 def _file_type(target: Target) -> dict[str, np.uint32]:
     import gguf
 
     entries = {_VERSION: np.uint32(gguf.GGML_QUANT_VERSION)}
-    preset = getattr(gguf.LlamaFileType, _PRESETS.get(target.name, f"MOSTLY_{target.name.upper()}"), None)
+    name = _PRESETS.get(target.name, f"MOSTLY_{target.name.upper()}")
+    preset = getattr(gguf.LlamaFileType, name, _LATER_PRESETS.get(target.name))
     return entries if preset is None else entries | {_FILE_TYPE: np.uint32(preset)}
 
 

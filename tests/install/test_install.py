@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -36,7 +35,7 @@ assert "__device__" in sources.assemble(["ops/dequantize.cuh"])
 weights, expected = (cuquant.load(path) for path in sys.argv[1:])
 for name, weight in weights.items():
     if isinstance(weight, cuquant.QTensor):
-        np.testing.assert_array_equal(cuquant.dequantize(weight, dtype="float32"), expected[name])
+        np.testing.assert_array_equal(cuquant.dequantize(weight, dtype="float32"), expected[f"expect.{name}.f32"])
         print(weight.format.name)
 """
 
@@ -92,7 +91,7 @@ def test_the_sdist_holds_no_part_of_the_tests(sources):
 
 def oldest_dependencies():
     requirements = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["dependencies"]
-    return [re.sub(r">=([\d.]+).*", r"~=\1.0", requirement) for requirement in requirements]
+    return [requirement.replace(">=", "==") for requirement in requirements]
 
 
 @pytest.mark.parametrize(("source", "versions"), [("wheel", "newest"), ("sdist", "oldest"), ("git", "newest")])
