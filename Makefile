@@ -9,7 +9,7 @@ PEERS_PIP := $(PEERS_VENV)/bin/python -m pip install -q --disable-pip-version-ch
 # Without micromamba, the tests look for llama.cpp on the PATH, and fail if it is not there.
 LLAMA_CPP := $(if $(shell command -v micromamba),$(PEERS_VENV)/llama.cpp/bin/llama-completion)
 
-# For gpu-check: see docs/benchmark.md.
+# For gpu-check: see docs/cli.md.
 OUT ?= gpu-check-output
 CHECK_PYTHON = $(or $(PYTHON),$(shell $(BIN)/python -c "import numpy" 2>/dev/null && echo $(BIN)/python),python3)
 switch = $(if $(filter-out 0,$(1)),$(2))

@@ -9,7 +9,7 @@ from cuquant._runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from cuquant.bench.table import RECIPES, case_of
 from cuquant.bench.targets import LAYER, LAYERS
 from cuquant.bench.workload_dequantize import Dequantize
-from cuquant.bench.workload_matmul import DenseLinear, ExpertsLinear, Int8Linear, Linear, MatmulInt4
+from cuquant.bench.workload_matmul import DenseLinear, ExpertsLinear, Int8Linear, Linear, MatmulInt4, QuantizingLinear
 from cuquant.bench.workload_rope import QkNormRope
 from cuquant.bench.workloads import Case
 from cuquant.formats import NF4, NVFP4, Int4, Int8
@@ -49,6 +49,8 @@ def _gpu_linear_cases() -> Iterator[Case]:
     for tokens in (1, 16, 256, 4096):
         yield DenseLinear(tokens, LAYER, dtype=BFLOAT16)
     yield Int8Linear(256, LAYER, Int8(), dtype=BFLOAT16)
+    for format, tokens in ((Int8(), 1), (Int8(), 256), (Int8(), 4096), (Int4(), 256)):
+        yield QuantizingLinear(tokens, LAYER, format, dtype=BFLOAT16)
     yield ExpertsLinear(16, (1536, 2048), Int4(), experts=128, top_k=8, dtype=BFLOAT16)  # as in Qwen3-30B-A3B
 
 

@@ -12,6 +12,8 @@ import signal
 import sys
 import tempfile
 import time
+import zipfile
+import zlib
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -20,7 +22,7 @@ from typing import Any, NamedTuple
 from cuquant._runtime import backend
 from cuquant._runtime.installation import CudaUnavailableError
 from cuquant._runtime.threads import usable_cpus
-from cuquant.bench import json_lines, machine, records
+from cuquant.bench import json_lines, machine, records, wheels
 from cuquant.bench.cases import AXES, TABLE_OPS
 from cuquant.bench.check_jobs import Job, run_jobs
 from cuquant.bench.records import NOT_REACHED, PARTS, STEPS
@@ -30,7 +32,6 @@ RECORD = "gpu-check.json"
 
 _ROOT = Path(__file__).resolve().parent.parent
 _WHEELS = _ROOT / "build" / "wheels"  # from `make gpu-wheels`
-_BUNDLED = {"gguf": "gguf", "pyyaml": "yaml"}  # each distribution's module; gguf imports yaml
 _PART_SECONDS = 465.0
 _REHEARSAL_SECONDS = 1800.0  # the emulator is slow, and no GPU is waiting
 _SANITIZERS = ("memcheck", "racecheck", "synccheck")
@@ -55,16 +56,16 @@ def _sanitizer() -> str:
     return shutil.which("compute-sanitizer", path=os.pathsep.join(folders)) or "compute-sanitizer"
 
 
-def bundled_wheels(folder: Path) -> list[Path]:
-    """The wheels there of packages that are not installed. Python imports these straight from the file."""
-    wheels = {path.name.partition("-")[0].lower(): path for path in sorted(folder.glob("*.whl"))}
-    return [wheels[name] for name, module in _BUNDLED.items() if name in wheels and find_spec(module) is None]
+def bundled_wheels(folder: Path, *, peers: bool) -> list[Path]:
+    """The wheels there of packages that this run needs and that are not installed."""
+    found = wheels.found_in(folder).items()
+    return [path for path, package in found if (peers or not package.for_peers) and find_spec(package.module) is None]
 
 
-def with_wheels(step: Step, wheels: Sequence[Path]) -> Step:
-    search = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), *map(str, wheels)]))
+def with_site(step: Step, site: Path) -> Step:
+    search = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(site)]))
     jobs = [dataclasses.replace(job, environment={**job.environment, "PYTHONPATH": search}) for job in step.jobs]
-    return step._replace(jobs=jobs) if wheels else step
+    return step._replace(jobs=jobs) if site.exists() else step
 
 
 def plan(scratch: Path, *, rehearse: bool, peers: bool) -> dict[str, Step]:
@@ -198,9 +199,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print("To rehearse it without one: make gpu-check REHEARSE=1", file=sys.stderr)
         return 1
     record["versions"] = machine.versions()
-    if wheels := bundled_wheels(_WHEELS):
-        record["bundled"] = [wheel.name for wheel in wheels]
-    elif find_spec("gguf") is None:
+    if bundled := bundled_wheels(_WHEELS, peers=options.peers):
+        record["bundled"] = [wheel.name for wheel in bundled]
+    if find_spec("gguf") is None and not any(wheel.name.startswith("gguf-") for wheel in bundled):
         print("gpu-check: gguf is missing. Install it, or bring build/wheels from `make gpu-wheels`.", file=sys.stderr)
     try:
         options.out.mkdir(parents=True, exist_ok=True)
@@ -213,8 +214,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     seconds = _REHEARSAL_SECONDS if options.rehearse else _PART_SECONDS
     deadline = start + seconds * (len(PARTS) if "all" in names else 1)
     with tempfile.TemporaryDirectory() as scratch:
+        site = Path(scratch, "site")
+        for wheel in bundled:
+            try:
+                wheels.unpack(wheel, site)
+            except (OSError, zipfile.BadZipFile, zlib.error) as error:
+                print(f"gpu-check: cannot unpack {wheel.name}, so it is not used: {error}", file=sys.stderr)
+                record["bundled"].remove(wheel.name)
         steps = plan(Path(scratch), rehearse=options.rehearse, peers=options.peers)
-        wanted = {name: with_wheels(steps[name], wheels) for name in STEPS if name in chosen}
+        wanted = {name: with_site(steps[name], site) for name in STEPS if name in chosen}
         run_steps(record, wanted, Path(scratch), options.out, deadline)
     print(f"\nThe record and the logs are in {options.out}\n{summary(record)}")
     return _EXIT_STATUS[record["outcome"]]

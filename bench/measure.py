@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, cast
@@ -12,13 +13,15 @@ from cuquant._runtime import backend, kernels
 from cuquant._runtime.backend import Backend, Geometry
 from cuquant.bench import machine
 from cuquant.bench.accuracy import WrongResultError, poisoned
+from cuquant.bench.compile_time import CompileClock
 from cuquant.bench.cupy_device import BackendDevice
 from cuquant.bench.timing import Device, host_seconds
 from cuquant.bench.workloads import Arrays, Case, Step
 
 Row: TypeAlias = dict[str, Any]
 
-_EAGER_CALLS = 100  # few enough never to fill the launch queue
+# Few enough never to fill the launch queue. A long call may be many launches.
+_EAGER_CALLS, _LONG_EAGER_CALLS = 100, 10
 
 
 def rounded(value: float, digits: int = 4) -> float:
@@ -89,9 +92,10 @@ def _timed(trial: Trial) -> Row:
     return {"us": _median_us(samples), "spread": rounded((high - low) / median, 2), "error": rounded(trial.error, 2)}
 
 
-def _launch_costs(trial: Trial, device: BackendDevice) -> Row:
-    costs = {"host_us": _median_us(host_seconds(trial.run_once, _EAGER_CALLS))}
-    if kernels.has_hopper_launches(device.info):
+def _launch_costs(case: Case, trial: Trial, device: BackendDevice) -> Row:
+    calls = _EAGER_CALLS if case.launch_bound else min(_EAGER_CALLS, _LONG_EAGER_CALLS)
+    costs = {"host_us": _median_us(host_seconds(trial.run_once, calls))}
+    if case.launch_bound and kernels.has_hopper_launches(device.info):
         with backend.installed(cast(Backend, _WithoutEarlyStart(backend.active()))):
             trial.run_once()  # each backend loads its own kernels, which a capture must not include
             costs["no_overlap_us"] = _median_us(trial.time())
@@ -109,20 +113,36 @@ def _row(case: Case, measurement: Callable[[], Row]) -> Row:
         return row | {"failure": machine.reason(error)}
 
 
-def measure(case: Case, device: Device, copy_bandwidth: float, *, targets: bool = False) -> Row:
+def measure(
+    case: Case,
+    device: Device,
+    copy_bandwidth: float,
+    *,
+    peak_tflops: float | None = None,
+    targets: bool = False,
+    compile_clock: CompileClock | None = None,
+) -> Row:
     def measurement() -> Row:
-        trial = Trial(case, device, case.bind)
+        with compile_clock.timing() if compile_clock else contextlib.nullcontext():
+            trial = Trial(case, device, case.bind)
+        if compile_clock:
+            trial.run_once()  # each backend loads its own kernels, which a capture must not include
         row = _timed(trial)
         bandwidth = case.bytes_moved / (row["us"] * 1e-6)
         row |= {"gbps": rounded(bandwidth / 1e9), "copy_share": rounded(bandwidth / copy_bandwidth, 3)}
         if case.flops is not None:
             row["tflops"] = rounded(case.flops / row["us"] / 1e6, 3)
+            if peak_tflops is not None:
+                floor = max(case.bytes_moved / copy_bandwidth, case.flops / (peak_tflops * 1e12))
+                row["roofline_share"] = rounded(floor / (row["us"] * 1e-6), 3)
+        if compile_clock:
+            row["compile_s"] = rounded(compile_clock.last, 3)
         if targets and case.target_us is not None:
             row |= {"target_us": case.target_us, "met": row["us"] <= case.target_us}
         if targets and case.target_share is not None:
             row |= {"target_share": case.target_share, "met": row["copy_share"] >= case.target_share}
-        if case.launch_bound and isinstance(device, BackendDevice):
-            row |= _launch_costs(trial, device)
+        if isinstance(device, BackendDevice):
+            row |= _launch_costs(case, trial, device)
         return row
 
     return _row(case, measurement)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import sys
 from collections.abc import Callable, Container, Sequence
 from importlib import import_module
 from pathlib import Path
@@ -12,12 +13,13 @@ from typing import Any, NamedTuple
 from cuquant._runtime.dtypes import BFLOAT16, FLOAT32
 from cuquant._runtime.libraries import TORCH, wrap
 from cuquant.bench.workload_dequantize import Dequantize
-from cuquant.bench.workload_matmul import DenseLinear, ExpertsLinear, Int8Linear, Linear, MatmulInt4
+from cuquant.bench.workload_matmul import DenseLinear, ExpertsLinear, Int8Linear, Linear, MatmulInt4, QuantizingLinear
 from cuquant.bench.workload_rope import QkNormRope
 from cuquant.bench.workload_table import TableCase, as_results
 from cuquant.bench.workloads import Arrays, Case, Step
-from cuquant.formats import NF4, NVFP4, Int4
+from cuquant.formats import FP4, NF4, NVFP4, Int4, Int8
 from cuquant.formats._blockwise import Blockwise
+from cuquant.formats._gguf_blocks import GGUFBlocks
 
 _GROUP_SIZE = Int4().group_size
 _OFFSET_BINARY = 0x88  # turns two two's-complement nibbles into codes that are 8 above their values
@@ -37,12 +39,25 @@ def _is_blockwise(case: Case) -> bool:
 
 
 def _is_bitsandbytes(case: Case) -> bool:
-    return _is_blockwise(case) or (type(case) is Linear and case.format == NF4())
+    return _is_blockwise(case) or (type(case) is Linear and case.format in (NF4(), FP4())) or _is_int8_x(case)
+
+
+def _is_int8_x(case: Case) -> bool:
+    return isinstance(case, Int8Linear) and case.format == Int8() and case.dtype != FLOAT32
+
+
+def _bitsandbytes_int8(arrays: Arrays) -> Step:
+    functional, x, weight = import_module("bitsandbytes.functional"), arrays["x"], arrays["data"]
+    # It takes each row's largest value, not its step. Its result is always float16, of the same size as ours.
+    largest = [127 * arrays[name].float().flatten() for name in ("x_scales", "scales")]
+    return lambda: [functional.int8_mm_dequant(functional.int8_linear_matmul(x, weight), *largest)]
 
 
 def _bitsandbytes(case: Dequantize | Linear, arrays: Arrays) -> Step:
     import torch
 
+    if isinstance(case, Int8Linear):
+        return _bitsandbytes_int8(arrays)
     functional, format = import_module("bitsandbytes.functional"), case.format
     assert isinstance(format, Blockwise)
     data, out, shape = arrays["data"], arrays["out"], torch.Size(case.shape)
@@ -66,6 +81,8 @@ def _is_rope(case: Case) -> bool:
 
 
 def _is_comfy(case: Case) -> bool:
+    if isinstance(case, QuantizingLinear):
+        return case.format == Int8()
     return _is_rope(case) or (isinstance(case, Dequantize) and case.format == NVFP4("comfyui"))
 
 
@@ -74,9 +91,12 @@ def _comfy_kernel(name: str) -> Any:
     return import_module("comfy_kitchen.registry").registry.get_implementation(name, backend="cuda")
 
 
-def _comfy_kitchen(case: Dequantize | QkNormRope, arrays: Arrays) -> Step:
+def _comfy_kitchen(case: Dequantize | QuantizingLinear | QkNormRope, arrays: Arrays) -> Step:
     import torch
 
+    if isinstance(case, QuantizingLinear):
+        multiply, steps = _comfy_kernel("int8_linear"), arrays["scales"].float().flatten()
+        return lambda: [multiply(arrays["x"], arrays["data"], steps, out_dtype=arrays["out"].dtype)]
     if isinstance(case, Dequantize):
         decode, scales = _comfy_kernel("dequantize_nvfp4"), arrays["scales"].view(case.shape[0], -1)
         return lambda: [decode(arrays["data"], arrays["global_scale"], scales, arrays["out"].dtype)]
@@ -88,22 +108,26 @@ def _comfy_kitchen(case: Dequantize | QkNormRope, arrays: Arrays) -> Step:
 
 
 def _is_bf16_int4(case: Case, tokens: Container[int]) -> bool:
-    if not isinstance(case, Linear) or isinstance(case, ExpertsLinear | Int8Linear):
+    if not isinstance(case, Linear) or isinstance(case, ExpertsLinear | Int8Linear | QuantizingLinear):
         return False
     return case.format == Int4() and case.dtype == BFLOAT16 and case.tokens in tokens
 
 
 def _is_humming(case: Case) -> bool:
-    # It compiles a kernel for each row, so it gets the two ends of the range that has targets.
-    return _is_bf16_int4(case, (1, 16))
+    if isinstance(case, QuantizingLinear):
+        return case.format == Int4() and case.dtype == BFLOAT16
+    # It compiles a kernel for each row, so of `matmul_int4` it gets the two ends of the range that has targets.
+    return _is_bf16_int4(case, range(sys.maxsize) if case.op == Linear.op else (1, 16))
 
 
 def _humming(case: Linear, arrays: Arrays) -> Step:
     import torch
 
     x, out = arrays["x"], arrays["out"]
-    config = {"dtype": "int4", "group_size": _GROUP_SIZE}
-    layer = import_module("humming.layer").HummingLayer(*case.shape, weight_config=config, torch_dtype=x.dtype).cuda()
+    config = {"weight_config": {"dtype": "int4", "group_size": _GROUP_SIZE}}
+    if isinstance(case, QuantizingLinear):
+        config["input_config"] = {"dtype": "int8"}
+    layer = import_module("humming.layer").HummingLayer(*case.shape, **config, torch_dtype=x.dtype).cuda()
     codes = (arrays["data"] ^ _OFFSET_BINARY).view(torch.int32)
     layer.load_from_tensors({"weight": codes, "weight_scale": arrays["scales"]})
     layer.transform()
@@ -114,7 +138,8 @@ def _humming(case: Linear, arrays: Arrays) -> Step:
 
 
 def _is_gemlite(case: Case) -> bool:
-    return _is_humming(case) and case.op == Linear.op
+    # With more tokens it may tune a shape afresh, which takes minutes.
+    return _is_bf16_int4(case, range(65)) and case.op == Linear.op
 
 
 @functools.cache
@@ -155,6 +180,28 @@ def _torch_int4(case: Linear, arrays: Arrays) -> Step:
     packed = torch.ops.aten._convert_weight_to_int4pack(codes << 4 | codes >> 4, 8)  # the even column high
     scales_and_zeros = torch.stack([scales, torch.zeros_like(scales)], dim=-1).contiguous()
     return lambda: [torch.ops.aten._weight_int4pack_mm(x, packed, _GROUP_SIZE, scales_and_zeros)]
+
+
+def _is_torch_int8(case: Case) -> bool:
+    if type(case) is Linear:
+        return case.format == Int8() and case.tokens <= 256  # its time grows in step with M
+    return _is_int8_x(case)
+
+
+def _scaled_int_mm(x: Any, weight: Any, x_scales: Any, scales: Any) -> Any:
+    import torch
+
+    return (torch._int_mm(x, weight.t()) * x_scales * scales).to(scales.dtype)
+
+
+def _torch_int8(case: Linear, arrays: Arrays) -> Step:
+    import torch
+
+    x, weight, scales = arrays["x"], arrays["data"], arrays["scales"].flatten()
+    if isinstance(case, Int8Linear):
+        multiply = _compiled(_scaled_int_mm)  # or the scaling would be three more passes over the result
+        return lambda: [multiply(x, weight, arrays["x_scales"], scales)]
+    return lambda: [torch._weight_int8pack_mm(x, weight, scales)]
 
 
 def _is_16_bit_matmul(case: Case) -> bool:
@@ -240,12 +287,13 @@ def _bitsandbytes_on_cpu(case: Dequantize, arrays: Arrays) -> Step:
 
 
 def _is_gguf_on_cpu(case: Case) -> bool:
-    return isinstance(case, Dequantize) and case.allocates and not _is_blockwise(case)
+    return isinstance(case, Dequantize) and case.allocates and isinstance(case.format, GGUFBlocks)
 
 
 def _gguf(case: Dequantize, arrays: Arrays) -> Step:
     gguf = import_module("gguf")
-    rows, kind = arrays["data"].reshape(case.shape[0], -1), gguf.GGMLQuantizationType[case.format.name.upper()]
+    kind = gguf.GGMLQuantizationType[case.format.name.removeprefix("gguf_").upper()]
+    rows = arrays["data"].reshape(case.shape[0], -1)
     return lambda: [gguf.quants.dequantize(rows, kind)]
 
 
@@ -261,6 +309,7 @@ PEERS = {
     # It adds up to hundreds of partial sums in bfloat16, and their errors grow as the square root of that.
     "GemLite": Peer("gemlite", "gemlite", _is_gemlite, _gemlite, compiles=True, roundings=16),
     "torch int4": Peer("torch", "torch", _is_torch_int4, _torch_int4),
+    "torch int8": Peer("torch", "torch", _is_torch_int8, _torch_int8, compiles=True),
     "dense cuBLAS": Peer("torch", "torch", _is_16_bit_matmul, _dense),
     "torch": Peer("torch", "torch", _is_in_table, _torch),
     "torch.compile": Peer("torch", "torch", _is_compiled, _torch_compile, compiles=True),

@@ -1,7 +1,7 @@
-"""The process that times one peer: `python -m cuquant.bench.peer_worker FOLDER PEER DEVICE OP...`.
+"""The process that times one peer: `python -m cuquant.bench.peer_worker FOLDER PEER DEVICE SELECTION`.
 
-DEVICE is a GPU's index or "cpu". It imports and compiles, creates FOLDER/ready, waits for a line on its input, and
-then appends a line to FOLDER/rows for each case.
+DEVICE is a GPU's index or "cpu", and SELECTION is JSON. It imports and compiles, creates FOLDER/ready, waits for a
+line on its input, and then appends a line to FOLDER/rows for each case.
 """
 
 from __future__ import annotations
@@ -20,9 +20,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cuquant._runtime.dtypes import DType
-from cuquant.bench.cases import cases
 from cuquant.bench.measure import Trial, measure_peer
 from cuquant.bench.peer_calls import CPU_PEERS, PEERS
+from cuquant.bench.selection import Selection
 from cuquant.bench.timing import GraphDevice, HostDevice, Work
 
 
@@ -67,12 +67,12 @@ class TorchDevice(GraphDevice):
 
 
 def main(arguments: Sequence[str]) -> None:
-    folder, name, index, *ops = arguments
+    folder, name, index, flags = arguments
     gpu = index != "cpu"
     peer, roundings = (PEERS[name], PEERS[name].roundings) if gpu else (CPU_PEERS[name], 1)
     device = TorchDevice(int(index)) if gpu else HostDevice()
     import_module(peer.module)
-    covered = [case for case in cases(gpu=gpu, ops=ops) if peer.covers(case)]
+    covered = [case for case in Selection(**json.loads(flags)).cases(gpu=gpu) if peer.covers(case)]
     for case in covered if peer.compiles else ():
         with contextlib.suppress(Exception):  # it recurs below, where it is reported
             Trial(case, device, functools.partial(peer.bind, case), roundings)

@@ -11,16 +11,16 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
 import cuquant
 from cuquant._runtime.installation import installed_version
 from cuquant.bench import json_lines, machine
-from cuquant.bench.cases import cases
 from cuquant.bench.peer_calls import CPU_PEERS, PEERS
 from cuquant.bench.runner import Progress, Report
+from cuquant.bench.selection import Selection
 
 _PREPARING_SECONDS, _TIMING_SECONDS = 75.0, 40.0  # at least
 _SECONDS_TO_COMPILE_A_ROW, _SECONDS_TO_TIME_A_ROW = 3.5, 1.5
@@ -90,19 +90,20 @@ def run_workers(
                     entry["failure"] = workers[name].failure
 
 
-def add_peers(report: Report, ops: Collection[str], device: int | None, progress: Progress) -> None:
+def add_peers(report: Report, selection: Selection, device: int | None, progress: Progress) -> None:
     """`device` is a GPU's index, or None for the CPU."""
     gpu, place = device is not None, "cpu" if device is None else str(device)
     report["peers"], report["peer_rows"] = [], []
+    cases, flags = selection.cases(gpu=gpu), selection.to_json()
     commands, preparing, timing = {}, _PREPARING_SECONDS, _TIMING_SECONDS
     for name, peer in (PEERS if gpu else CPU_PEERS).items():
-        if not (rows := sum(map(peer.covers, cases(gpu=gpu, ops=ops)))):
+        if not (rows := sum(map(peer.covers, cases))):
             continue
         if find_spec(peer.module) is None:
             report["peers"].append({"peer": name, "failure": f"not installed (pip install {peer.distribution})"})
         else:
             report["peers"].append({"peer": name, "version": installed_version(peer.distribution) or "unknown"})
-            commands[name] = [sys.executable, "-m", "cuquant.bench.peer_worker", "{folder}", name, place, *ops]
+            commands[name] = [sys.executable, "-m", "cuquant.bench.peer_worker", "{folder}", name, place, flags]
             preparing = max(preparing, rows * _SECONDS_TO_COMPILE_A_ROW * peer.compiles)
             timing = max(timing, rows * _SECONDS_TO_TIME_A_ROW)
     run_workers(report, commands, progress, (preparing, timing))

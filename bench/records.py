@@ -18,6 +18,11 @@ NOT_REACHED = "not reached"
 IDENTITY = ("op", "variant", "shape", "dtype")
 
 
+def label(row: Row) -> str:
+    """That of the row's case."""
+    return " ".join(filter(None, (row[key] for key in IDENTITY)))
+
+
 def outcome_of(steps: Sequence[Row]) -> str:
     outcomes = {row["outcome"] for row in steps} - {"passed"}
     return "failed" if outcomes - {NOT_REACHED} else "incomplete" if outcomes else "passed"
@@ -49,6 +54,7 @@ def merge_benchmarks(reports: Sequence[Report]) -> Report | None:
     merged = {key: value for report in reports for key, value in report.items()}
     for key in merged.keys() & {"rows", "peer_rows", "targets"}:
         merged[key] = [row for one in reports for row in one.get(key, ()) if last.get(row["op"], one) is one]
+    merged.pop("baseline", None)  # it was of one run's rows
     if "peers" in merged:
         peers = (peer for report in reports for peer in report.get("peers", ()))
         merged["peers"] = _latest(sorted(peers, key=lambda peer: "failure" in peer), "peer")

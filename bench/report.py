@@ -8,11 +8,11 @@ from __future__ import annotations
 import argparse
 import math
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from cuquant.bench import json_lines, records
+from cuquant.bench import json_lines, plot, records, spreadsheet
 from cuquant.bench.cases import AXES
 from cuquant.bench.measure import Row
 from cuquant.bench.runner import Report
@@ -36,6 +36,12 @@ def _number(value: float) -> str:
     return f"{value:.{max(2 - math.floor(math.log10(value)), 0)}f}" if value > 0 else "0"
 
 
+class _Column(NamedTuple):
+    heading: str
+    meaning: str
+    text: Callable[[float], str] = _number
+
+
 def _error(row: Row) -> str:
     return f"{row['error']:.0e}" if row["error"] else "0"
 
@@ -53,8 +59,17 @@ def _labels(row: Row) -> list[str]:
     return [label, row["shape"], row["dtype"]]
 
 
-def _name(row: Row) -> str:
-    return " ".join(filter(None, (row[key] for key in records.IDENTITY)))
+def _share(value: float) -> str:
+    """Rounded down, so that a share just short of its target does not print as the target."""
+    return f"{math.floor(value * 100 + 1e-6)}%"
+
+
+_COSTS = {
+    "roofline_share": _Column("roofline", "the least time that the two ceilings allow, over ours", _share),
+    "no_overlap_us": _Column("no overlap", "microseconds if each launch waits for the one before to end"),
+    "host_us": _Column("host", "Python's microseconds for one call outside a graph"),
+    "compile_s": _Column("compile", "the first call's seconds of compiling, with no cache"),
+}
 
 
 def _by_heading(rows: Sequence[Row]) -> dict[str, list[Row]]:
@@ -74,26 +89,48 @@ def _timings(op: str, rows: Sequence[Row]) -> Table:
         if "failure" in row:
             cells.append([*_labels(row), "FAILED", *[""] * 5])
         else:
-            # Rounded down, so that a share just short of its target does not print as the target.
-            speed = [_number(row["gbps"]), f"{math.floor(row['copy_share'] * 100 + 1e-6)}%"]
+            speed = [_number(row["gbps"]), _share(row["copy_share"])]
             last = _number(row["tflops"]) if has_flops and "tflops" in row else _target(row)
             cells.append([*_labels(row), _number(row["us"]), f"{row['spread']:.1%}", *speed, _error(row), last])
     columns = len(header) if has_targets or has_flops else -1
     return Table(header[:columns], [line[:columns] for line in cells], 3)
 
 
-def _launch_costs(op: str, rows: Sequence[Row]) -> Table:
-    columns = {"us": "us", "no_overlap_us": "no overlap, us", "host_us": "host, us", "tflops": "TFLOP/s"}
-    keys = [key for key in columns if all(key in row for row in rows)]
-    cells = [[*_labels(row), *(_number(row[key]) for key in keys)] for row in rows]
-    return Table([op, "shape", "dtype", *(columns[key] for key in keys)], cells, 3)
+def _costs(by_op: Mapping[str, Sequence[Row]]) -> Iterator[str | Table]:
+    shown = set()
+    for op, rows in by_op.items():
+        if own := [row for row in rows if row.keys() & _COSTS.keys()]:
+            keys = [key for key in _COSTS if any(key in row for row in own)]
+            shown.update(keys)
+            cells = [
+                [*_labels(row), *(_COSTS[key].text(row[key]) if key in row else "" for key in keys)] for row in own
+            ]
+            yield Table([op, "shape", "dtype", *(_COSTS[key].heading for key in keys)], cells, 3)
+    if shown:
+        yield " ".join(f"{column.heading}: {column.meaning}." for key, column in _COSTS.items() if key in shown)
+
+
+def _against_baseline(baseline: Row) -> Iterator[str | Table]:
+    changed = baseline["changed"]
+    for heading, own in _by_heading(changed).items():
+        cells = []
+        for row in own:
+            times = [_number(row["was_us"]), _number(row["us"]), f"{row['us'] / row['was_us'] - 1:+.0%}"]
+            cells.append([*_labels(row), *times, "SLOWER" if row["regressed"] else "faster"])
+        yield Table([heading, "shape", "dtype", "was, us", "us", "change", "verdict"], cells, 3)
+    yield from (f"Warning: since the baseline, {warning}." for warning in baseline["warnings"])
+    slower = sum(row["regressed"] for row in changed)
+    yield (
+        f"Against the baseline of {baseline['date']}: {slower} slower, {len(changed) - slower} faster, "
+        f"{baseline['compared'] - len(changed)} within the spread, {baseline['new']} not in it."
+    )
 
 
 def _beside_peers(op: str, ours: Sequence[Row], peers: Sequence[Row]) -> Table:
     cells = []
     for row in ours:
         for peer in peers:
-            if _name(peer) == _name(row):
+            if records.label(peer) == records.label(row):
                 mine = [_number(row["us"]), f"{peer['us'] / row['us']:.2f}x"] if "us" in row else ["FAILED", ""]
                 cells.append([*_labels(row), peer["peer"], _number(peer["us"]), _error(peer), *mine])
     return Table([op, "shape", "dtype", "peer", "us", "error", "ours", "gain"], cells, 4)
@@ -122,6 +159,10 @@ def _setting(report: Report) -> Iterator[str]:
         known = [text.format(gpu[key]) for key, text in facts.items() if key in gpu]
         yield f"{', '.join([gpu['name'], gpu['arch'], *known])}. {copy}"
         yield "CUDA events round a graph of many launches, over rotating buffers (cold L2)."
+    if "peak_tflops" in report:
+        yield f"Matmul ceiling: {_number(report['peak_tflops'])} TFLOP/s ({report['peak_of']})."
+    elif "why_no_peak" in report:
+        yield f"The matmul ceiling was not measured, so there is no roofline: {report['why_no_peak']}."
     yield f"{report['date']}; {', '.join(f'{name} {version}' for name, version in report['versions'].items())}."
 
 
@@ -135,11 +176,7 @@ def _blocks(report: Report) -> Iterator[str | Table]:
         "spread: 20th to 80th percentile. copy: share of the copy bandwidth. "
         "error: largest difference from the reference, over its largest value."
     )
-    for op, own in by_op.items():
-        if short := [row for row in own if "host_us" in row]:
-            yield _launch_costs(op, short)
-            overlap = "no overlap: each launch waits for the one before to end. " * ("no_overlap_us" in short[0])
-            yield f"{overlap}host: Python's time for one call outside a graph."
+    yield from _costs(by_op)
     timed_peers = [row for row in peers if "us" in row]
     for op, own in by_op.items():
         if op in _by_heading(timed_peers):
@@ -150,8 +187,10 @@ def _blocks(report: Report) -> Iterator[str | Table]:
     if relative := report.get("targets", []):
         yield from _relative_targets(relative, report["gpu"]["name"])
     yield from (f"Peer {peer['peer']}: {peer['failure']}." for peer in report.get("peers", []) if "failure" in peer)
-    yield from (f"Peer {row['peer']}, {_name(row)}: {row['failure']}." for row in peers if "failure" in row)
-    yield from (f"FAILED, not timed: {_name(row)}: {row['failure']}." for row in rows if "failure" in row)
+    yield from (f"Peer {row['peer']}, {records.label(row)}: {row['failure']}." for row in peers if "failure" in row)
+    yield from (f"FAILED, not timed: {records.label(row)}: {row['failure']}." for row in rows if "failure" in row)
+    if "baseline" in report:
+        yield from _against_baseline(report["baseline"])
     if judged := [row["met"] for row in rows if "met" in row]:
         yield f"H100 targets: {sum(judged)} of {len(judged)} met."
     if outcomes := [row["outcome"] for row in relative]:
@@ -193,19 +232,50 @@ def _checks(record: records.Record) -> str:
     return "\n\n".join(filter(None, (record.get("note"), table, f"gpu-check {record['outcome']}.")))
 
 
+def _only(report: Report, ops: Sequence[str]) -> Report:
+    if missing := set(ops) - {row["op"] for row in report["rows"]}:
+        raise ValueError(f"there is no row of --op {min(missing)}")
+    lists = report.keys() & {"rows", "peer_rows", "targets"}
+    kept = {key: [row for row in report[key] if row["op"] in ops] for key in lists}
+    ran = {row["peer"] for row in kept.get("peer_rows", ())}
+    return (
+        report
+        | kept
+        | {"peers": [peer for peer in report.get("peers", ()) if peer["peer"] in ran or "failure" in peer]}
+    )
+
+
+def _export(report: Report | None, options: argparse.Namespace) -> Report | None:
+    if report is None:
+        if options.op or options.csv or options.plot:
+            raise ValueError("the files hold no timings for --op, --csv or --plot")
+        return None
+    report = _only(report, options.op) if options.op else report
+    if options.csv is not None:
+        spreadsheet.write(options.csv, report)
+    if options.plot is not None:
+        plot.require_drawable(options.plot)
+        plot.write(options.plot, report)
+    return report
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m cuquant.bench.report", description="Print timings as Markdown.")
     parser.add_argument("files", type=Path, nargs="+", help="from `cuquant bench --json` or `make gpu-check`")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the merged record")
+    parser.add_argument("--op", action="append", help="show only this op's timings; may be repeated")
+    parser.add_argument("--csv", type=Path, metavar="FILE", help="also write the timings as CSV")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw them")
     options = parser.parse_args(arguments)
     try:
         record = records.merge([records.read(path) for path in options.files])
         if options.json is not None:
             json_lines.write(options.json, record)
+        timings = _export(record["benchmark"], options)
     except (OSError, ValueError) as error:
         parser.exit(1, f"{error}\n")
     parts = [_checks(record)] if record["steps"] else []
-    print("\n\n".join([*parts, markdown(record["benchmark"])] if record["benchmark"] else parts))
+    print("\n\n".join([*parts, markdown(timings)] if timings else parts))
 
 
 if __name__ == "__main__":

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import datetime
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from cuquant.bench import machine
-from cuquant.bench.cases import cases
+from cuquant.bench.ceilings import matmul_ceiling
+from cuquant.bench.compile_time import CompileClock
 from cuquant.bench.cupy_device import CupyDevice
 from cuquant.bench.measure import measure, rounded
 from cuquant.bench.targets import TARGETS, judge
@@ -22,42 +23,43 @@ def today() -> str:
     return datetime.datetime.now(datetime.UTC).date().isoformat()
 
 
-def _start(copy_bandwidth: float, **hardware: Any) -> Report:
+def start_report(copy_bandwidth: float, **hardware: Any) -> Report:
     copy_gbps = rounded(copy_bandwidth / 1e9)
     return {"date": today(), **hardware, "versions": machine.versions(), "copy_gbps": copy_gbps, "rows": []}
 
 
-def _label(case: Case) -> str:
-    return " ".join(case.identity().values())
-
-
-def run_on_cpu(ops: Collection[str], why: str, progress: Progress) -> Report:
+def run_on_cpu(cases: Sequence[Case], why: str, progress: Progress) -> Report:
     device = HostDevice()
     bandwidth = device.copy_bandwidth()
-    report = _start(bandwidth, gpu=None, why_no_gpu=why, cpu=machine.cpu())
-    for case in cases(gpu=False, ops=ops):
-        progress(report, _label(case))
-        report["rows"].append(measure(case, device, bandwidth))
+    report = start_report(bandwidth, gpu=None, why_no_gpu=why, cpu=machine.cpu(), **matmul_ceiling(device))
+    for case in cases:
+        progress(report, case.label)
+        report["rows"].append(measure(case, device, bandwidth, peak_tflops=report.get("peak_tflops")))
     return report
 
 
-def run_on_gpu(ops: Collection[str], index: int, progress: Progress) -> Report:
-    device = CupyDevice(index)
+def run_on_gpu(cases: Sequence[Case], index: int, progress: Progress, *, cold: bool = False) -> Report:
+    """`cold` says that the kernel caches are off, so that compiling is worth timing."""
+    device, clock = CupyDevice(index), CompileClock() if cold else None
     with device.current():
         bandwidth = device.copy_bandwidth()
-        report = _start(bandwidth, gpu=machine.card(index))  # straight after work, so the clocks are not idle ones
-        for case in cases(gpu=True, ops=ops):
-            progress(report, _label(case))
-            report["rows"].append(measure(case, device, bandwidth, targets="H100" in device.info.name))
+        card = machine.card(index)  # straight after work, so the clocks are not idle ones
+        report = start_report(bandwidth, gpu=card, **matmul_ceiling(device))
+        peak, is_h100 = report.get("peak_tflops"), "H100" in device.info.name
+        for case in cases:
+            progress(report, case.label)
+            row = measure(case, device, bandwidth, peak_tflops=peak, targets=is_h100, compile_clock=clock)
+            report["rows"].append(row)
         device.release_memory()
     return report
 
 
-def with_targets(report: Report, ops: Collection[str]) -> Report:
-    """The report, and on a GPU how the relative targets of these ops stand on the rows so far."""
+def with_targets(report: Report, cases: Sequence[Case]) -> Report:
+    """The report, and on a GPU how the relative targets of these cases stand on the rows so far."""
     if report["gpu"] is None:
         return report
-    chosen = [target for target in TARGETS if target.case.op in ops]
+    labels = {case.label for case in cases}
+    chosen = [target for target in TARGETS if target.case.label in labels]
     return report | {"targets": judge(chosen, report["rows"], report.get("peer_rows", []))}
 
 

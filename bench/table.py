@@ -17,6 +17,7 @@ from cuquant.bench import references as exact
 from cuquant.bench import torch_calls as theirs
 from cuquant.bench.operands import COUNTING, NEVER_REPEATING, Sizes, constant, indices, integers, on_grid, uniform
 from cuquant.bench.workload_table import Recipe, Scales, TableCase
+from cuquant.bench.workloads import DENSE
 from cuquant.formats import NF4, Int8
 
 # The formatter would give each argument a line of its own, and a row would no longer read as one.
@@ -323,13 +324,13 @@ def _weights() -> Iterator[Recipe]:
         operands={"indices": indices("R"), "codes": _INT8_CODES, "scales": _SCALES},
     )
     yield gather(
-        "embedding dense", "indices:T w:R,C -> out:T,C", reference=lambda i, w: w[i],
+        "embedding dense", "indices:T w:R,C -> out:T,C", reference=lambda i, w: w[i], format=DENSE,
         in_torch=lambda t, i, w: t.nn.functional.embedding(i, w), bytes_read=lambda s: s.T * (4 + s.C * s.itemsize),
     )
     yield gather(
         "embedding int8", "indices:T codes:R,C scales:R,1 -> out:T,C", reference=lambda i, w, scales: w[i] * scales[i],
         in_torch=lambda t, i, w, scales: w[i] * scales[i], bytes_read=lambda s: s.T * (4 + s.C + s.itemsize),
-        prepare=lambda i, w, scales: (i, cuquant.QTensor(Int8(), w.shape, data=w, scales=scales)),
+        prepare=lambda i, w, scales: (i, cuquant.QTensor(Int8(), w.shape, data=w, scales=scales)), format="int8",
     )
     yield Recipe(
         "convrot", "x:T,C -> out:T,C", _TOKENS._replace(ragged=(5, 768)),
@@ -348,28 +349,28 @@ def _weights() -> Iterator[Recipe]:
     yield Recipe(
         "quantize int8", "x:T,C -> data:T,C scales:T,1", _WEIGHT, exact.quantize_int8, theirs.quantize_int8,
         call=partial(_quantized, format="int8"), operands={"x": _INT8_VALUES},
-        results={"data": INT8, "scales": FLOAT32},
+        results={"data": INT8, "scales": FLOAT32}, format="int8",
     )
     yield Recipe(
         "quantize int4", "x:T,C -> data:T,C/2 scales:T,C/128", _WEIGHT, exact.quantize_int4, theirs.quantize_int4,
-        call=partial(_quantized, format="int4"), results={"data": UINT8},
+        call=partial(_quantized, format="int4"), results={"data": UINT8}, format="int4",
         operands={"x": on_grid([*np.arange(-7.25, 7.5, 0.5), 7.5], 128)},
     )
     yield Recipe(
         "quantize nf4", "x:T,C -> data:T,C/2 scales:T,C/64", _WEIGHT,
         partial(exact.quantize_to_table, table=_NF4_VALUES), theirs.quantize_to_table, torch_table=_NF4_VALUES.copy,
         call=partial(_quantized, format="nf4"), operands={"x": on_grid(_NF4_VALUES, 64)},
-        results={"data": UINT8, "scales": FLOAT32},
+        results={"data": UINT8, "scales": FLOAT32}, format="nf4",
     )
     yield Recipe(
         "dequantize_blockwise", "data:T,C/2 absmax:T,C/64 -> out:T,C", _WEIGHT,
         lambda data, scales: exact.times_groups(_NF4_VALUES[exact.paired(data // 16, data % 16)], scales),
         theirs.look_up, call=_look_up, operands={"data": integers(0, 256), "absmax": uniform(1 / 64, 1 / 8, FLOAT32)},
-        torch_table=_NF4_VALUES.copy,
+        torch_table=_NF4_VALUES.copy, format="nf4",
     )
     yield Recipe(
         "dequantize_nvfp4", "data:T,C/2 scales:T,C/16 global_scale: -> out:T,C", _WEIGHT, exact.dequantize_nvfp4,
-        theirs.dequantize_nvfp4, torch_table=exact.e2m1, options={"swizzled": False},
+        theirs.dequantize_nvfp4, torch_table=exact.e2m1, options={"swizzled": False}, format="nvfp4",
         operands={"data": integers(0, 256), "scales": integers(0x30, 0x48), "global_scale": constant(0.3)},
     )
     yield Recipe(
@@ -378,6 +379,7 @@ def _weights() -> Iterator[Recipe]:
         lambda a, b, scales: a @ exact.times_groups(b, scales).T,
         lambda t, a, b, scales: a @ theirs.times_groups(b, scales).t(),
         operands={"b": _INT8_CODES, "scales": _SCALES}, flops=lambda s: 2 * s.M * s.T * s.C, memory_bound=False,
+        format="int8",
     )
 # fmt: on
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 import cuquant
 from cuquant.bench import inputs
@@ -29,9 +30,46 @@ _QUANTIZATION_NOISE, _TWO_BIT_NOISE = 0.25, 0.5
 
 
 @dataclass(frozen=True)
-class Dequantize(Case):
+class WeightCase(Case):
+    """An op between a matrix's values and its stored form."""
+
     format: Format
     shape: tuple[int, int]
+
+    @property
+    def variant(self) -> str:
+        return format_label(self.format)
+
+    @property
+    def format_name(self) -> str:
+        return self.format.name
+
+    @property
+    def sizes(self) -> str:
+        return "x".join(map(str, self.shape))
+
+    @property
+    def _stored_bytes(self) -> int:
+        return inputs.weight_bytes(self.format, self.shape, self.dtype)
+
+    @property
+    def _dense_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def _weight(self, arrays: Arrays) -> cuquant.QTensor:
+        stored = {name: arrays[name] for name in self.format.stored(self.shape) if name in arrays}
+        return cuquant.QTensor(self.format, self.shape, dtype=self.dtype, **stored)
+
+    def _require_resemblance(self, decoded: NDArray[Any], original: NDArray[Any]) -> None:
+        source = original.astype(np.float64)
+        noise = np.linalg.norm(decoded.astype(np.float64) - source) / np.linalg.norm(source)
+        bits = 8 * self._stored_bytes / math.prod(self.shape)
+        if noise > (_QUANTIZATION_NOISE if bits >= 3 else _TWO_BIT_NOISE):
+            raise WrongResultError(f"the result is {noise:.0%} away from the matrix that was quantized")
+
+
+@dataclass(frozen=True)
+class Dequantize(WeightCase):
     # The host path is its own reference, so there the weight is a quantized matrix that it must also resemble.
     round_trip: bool = False
     allocates: bool = False  # its result, as the peers on a CPU must
@@ -41,19 +79,15 @@ class Dequantize(Case):
 
     @property
     def variant(self) -> str:
-        return format_label(self.format) + " allocating" * self.allocates
-
-    @property
-    def sizes(self) -> str:
-        return "x".join(map(str, self.shape))
+        return super().variant + " allocating" * self.allocates
 
     @property
     def bytes_read(self) -> int:
-        return inputs.weight_bytes(self.format, self.shape, self.dtype)
+        return self._stored_bytes
 
     @property
     def bytes_written(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        return self._dense_bytes
 
     def inputs(self) -> HostArrays:
         if self.round_trip:
@@ -64,8 +98,7 @@ class Dequantize(Case):
         return {} if self.allocates else {"out": self.shape}
 
     def bind(self, arrays: Arrays) -> Step:
-        stored = {name: array for name, array in arrays.items() if name != "out"}
-        w, out = cuquant.QTensor(self.format, self.shape, dtype=self.dtype, **stored), arrays.get("out")
+        w, out = self._weight(arrays), arrays.get("out")
         return lambda: [cuquant.dequantize(w, out=out)]
 
     def check(self, given: HostArrays, results: Sequence[Any], download: Download, roundings: int) -> float:
@@ -75,9 +108,5 @@ class Dequantize(Case):
         allowed = 0.0 if roundings == 1 else tolerance(self.dtype, roundings)  # one rounding has one answer
         error = require_close(result, decoded.astype(self.dtype), allowed)
         if self.round_trip:
-            source = inputs.normal(self.shape, self.dtype)[rows].astype(np.float64)
-            noise = np.linalg.norm(result.astype(np.float64) - source) / np.linalg.norm(source)
-            bits = 8 * self.bytes_read / math.prod(self.shape)
-            if noise > (_QUANTIZATION_NOISE if bits >= 3 else _TWO_BIT_NOISE):
-                raise WrongResultError(f"the result is {noise:.0%} away from the matrix that was quantized")
+            self._require_resemblance(result, inputs.normal(self.shape, self.dtype)[rows])
         return error

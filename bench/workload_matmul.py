@@ -15,7 +15,9 @@ import cuquant
 from cuquant._runtime.dtypes import FLOAT32
 from cuquant.bench import inputs
 from cuquant.bench.accuracy import require_close, require_written, tolerance
+from cuquant.bench.operands import Sizes, on_grid
 from cuquant.bench.workloads import (
+    DENSE,
     Arrays,
     Case,
     Download,
@@ -43,6 +45,10 @@ class Linear(Case):
     @property
     def variant(self) -> str:
         return format_label(self.format)
+
+    @property
+    def format_name(self) -> str:
+        return self.format.name
 
     @property
     def sizes(self) -> str:
@@ -114,7 +120,11 @@ class DenseLinear(Linear):
 
     @property
     def variant(self) -> str:
-        return "dense"
+        return DENSE
+
+    @property
+    def format_name(self) -> str:
+        return DENSE
 
     def _random_weight(self) -> HostArrays:
         return {"data": _normal(self.shape, self.dtype, 1)}
@@ -145,6 +155,22 @@ class Int8Linear(Linear):
 
     def _x_rows(self, given: HostArrays, tokens: NDArray[np.intp]) -> NDArray[np.float64]:
         return super()._x_rows(given, tokens) * given["x_scales"].reshape(-1, 1)[tokens]
+
+
+@dataclass(frozen=True)
+class QuantizingLinear(Linear):
+    """x is float, and the timed call quantizes each token to int8 first. Its values lie on that grid."""
+
+    @property
+    def variant(self) -> str:
+        return f"{super().variant}, x to int8"
+
+    def inputs(self) -> HostArrays:
+        return {"x": on_grid(range(-127, 128)).make(self._x_shape, self.dtype, Sizes(), 0), **self._random_weight()}
+
+    def bind(self, arrays: Arrays) -> Step:
+        x, w, out = arrays["x"], self._weight(arrays), arrays["out"]
+        return lambda: [cuquant.linear(cuquant.quantize(x, "int8"), w, out=out)]
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import functools
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,6 +60,7 @@ class Recipe:
     roundings: int = 1
     judge: Callable[[NDArray[Any], NDArray[Any]], float] | None = None  # if there is more than one right result
     memory_bound: bool = True
+    format: str | None = None  # the weight's, by which `--format` selects it
 
     @property
     def op(self) -> str:
@@ -68,6 +69,13 @@ class Recipe:
     def axes_of(self, *, results: bool) -> dict[str, list[str]]:
         operands = (word.split(":") for word in self.signature.split("->")[results].split())
         return {name: axes.split(",") if axes else [] for name, axes in operands}
+
+
+def _parsed(axis: str) -> tuple[int, str, int]:
+    """Its multiplier, letter and divisor."""
+    match = _AXIS.fullmatch(axis)
+    assert match is not None
+    return int(match[1] or 1), match[2], int(match[3] or 1)
 
 
 def as_results(returned: Any) -> Sequence[Any]:
@@ -94,15 +102,17 @@ class TableCase(Case):
     def variant(self) -> str:
         return self.recipe.name.partition(" ")[2]
 
+    @property
+    def format_name(self) -> str | None:
+        return self.recipe.format
+
     @functools.cached_property
     def _sizes(self) -> Sizes:
         return Sizes(itemsize=self.dtype.itemsize, **dict(zip(self.recipe.scales.letters, self.lengths, strict=True)))
 
     def _length(self, axis: str) -> int:
-        match = _AXIS.fullmatch(axis)
-        assert match is not None
-        times, letter, parts = match.groups()
-        return ceil_div(int(times or 1) * (getattr(self._sizes, letter) if letter else 1), int(parts or 1))
+        times, letter, parts = _parsed(axis)
+        return ceil_div(times * (getattr(self._sizes, letter) if letter else 1), parts)
 
     def _shapes(self, *, results: bool) -> dict[str, Shape]:
         return {name: tuple(map(self._length, axes)) for name, axes in self.recipe.axes_of(results=results).items()}
@@ -118,6 +128,19 @@ class TableCase(Case):
     def sizes(self) -> str:
         shapes = (*self._shapes(results=False).values(), *self._shapes(results=True).values())
         return "x".join(map(str, max(shapes, key=math.prod)))
+
+    def resized(self, shape: Shape) -> TableCase | None:
+        """The same case with this as the shape of its largest array, if it can be. Other axes keep their lengths."""
+        letters = self.recipe.scales.letters
+        for axes in (*self.recipe.axes_of(results=False).values(), *self.recipe.axes_of(results=True).values()):
+            lengths = dict(zip(letters, self.lengths, strict=True))
+            for axis, length in zip(axes, shape, strict=False):
+                times, letter, parts = _parsed(axis)
+                lengths[letter] = max(length * parts // times, 1)
+            case = replace(self, lengths=tuple(lengths[letter] for letter in letters))
+            if case.sizes == "x".join(map(str, shape)):
+                return case
+        return None
 
     @property
     def bytes_read(self) -> int:

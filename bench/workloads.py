@@ -19,6 +19,8 @@ Arrays: TypeAlias = Mapping[str, Any]
 Step: TypeAlias = Callable[[], Sequence[Any]]  # runs the op once and returns its results
 Download: TypeAlias = Callable[[Any], NDArray[Any]]
 
+DENSE = "dense"  # in place of a format's name
+
 _CHECKED_VALUES = 1 << 21  # a reference of this size takes some tens of milliseconds
 _LEAST_CHECKED_ROWS = 128
 
@@ -78,6 +80,11 @@ class Case(ABC):
         return self.bytes_read + self.bytes_written
 
     @property
+    def format_name(self) -> str | None:
+        """Of the weight, if there is one."""
+        return None
+
+    @property
     def launch_bound(self) -> bool:
         """Whether it is short enough for launch costs to matter."""
         return False
@@ -106,3 +113,7 @@ class Case(ABC):
 
     def identity(self) -> dict[str, str]:
         return {"op": self.op, "variant": self.variant, "shape": self.sizes, "dtype": CUDA_NAMES[self.dtype]}
+
+    @property
+    def label(self) -> str:
+        return " ".join(filter(None, self.identity().values()))

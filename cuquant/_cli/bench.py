@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -12,9 +14,17 @@ from cuquant._cli.console import CommandError, status_line
 from cuquant._runtime import backend
 from cuquant._runtime.dtypes import listed
 from cuquant._runtime.installation import CudaUnavailableError
-from cuquant.bench import json_lines, report, runner
+from cuquant.bench import baseline, decode, json_lines, machine, plot, report, runner, spreadsheet
+from cuquant.bench.accuracy import WrongResultError
 from cuquant.bench.cases import OPS
+from cuquant.bench.compile_time import cold_caches
 from cuquant.bench.peers import add_peers
+from cuquant.bench.presets import PRESETS
+from cuquant.bench.selection import DTYPES, Selection
+from cuquant.bench.workloads import Case
+from cuquant.formats._base import resolve
+
+_BAR_WIDTH = 24
 
 
 def _choose_device(device: str) -> int | str:
@@ -37,14 +47,58 @@ def _choose_device(device: str) -> int | str:
     return index
 
 
-def _require_writable(path: Path) -> None:
+def _require_writable(path: Path, flag: str = "json") -> None:
     try:
         path.open("a").close()
     except OSError as error:
-        raise CommandError(f"cannot write --json {path}: {error.strerror}") from None
+        raise CommandError(f"cannot write --{flag} {path}: {error.strerror}") from None
+
+
+@contextlib.contextmanager
+def _refusing(prefix: str = "", status: int = 2) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise CommandError(f"{prefix}{error}", status) from None
+
+
+def _read_baseline(path: Path, chosen: int | str, cases: Sequence[Case]) -> runner.Report:
+    hardware = machine.cpu()["name"] if isinstance(chosen, str) else backend.active().device_info(chosen).name
+    with _refusing("--baseline: "):
+        return baseline.read(path, hardware, [case.label for case in cases])
+
+
+def _bar(done: int, total: int) -> str:
+    return f"[{'#' * (_BAR_WIDTH * done // total):-<{_BAR_WIDTH}}] {done}/{total}"
+
+
+def _bench_decode(name: str, device: str, json: Path | None) -> None:
+    try:
+        format = resolve(name)
+    except ValueError as error:
+        raise CommandError(f"--{error}") from None
+    chosen = _choose_device(device)
+    if json is not None:
+        _require_writable(json)
+    try:
+        with status_line() as show:
+            show(f"decode {format.name}")
+            results = (
+                decode.run_on_cpu(format, chosen) if isinstance(chosen, str) else decode.run_on_gpu(format, chosen)
+            )
+    except WrongResultError as error:
+        raise CommandError(f"the step gave a wrong result, and has no timing: {error}", 1) from None
+    except MemoryError as error:
+        raise CommandError(f"the model does not fit in memory in {format.name}: {error}", 1) from None
+    if json is not None:
+        json_lines.write(json, results)
+    print(decode.text(results))
 
 
 def bench(
+    what: Annotated[
+        str | None, typer.Argument(metavar="decode", help="Time a whole model's step, in the place of the ops.")
+    ] = None,
     op: Annotated[
         list[str] | None, typer.Option("--op", metavar="OP", help=f"Only this op: {listed(OPS)}. May be repeated.")
     ] = None,
@@ -55,32 +109,86 @@ def bench(
     peers: Annotated[
         bool, typer.Option("--peers", help="Also time the other installed libraries, as a CPU run always does.")
     ] = False,
+    format: Annotated[
+        list[str] | None,
+        typer.Option("--format", metavar="FORMAT", help="Only this format, dense or all. May be repeated."),
+    ] = None,
+    dtype: Annotated[
+        list[str] | None,
+        typer.Option("--dtype", metavar="DTYPE", help=f"Only {listed(list(DTYPES))}. May be repeated."),
+    ] = None,
+    shape: Annotated[
+        list[str] | None,
+        typer.Option("--shape", metavar="SHAPE", help="Like 4096x14336 or 1,16,256x4096x14336. May be repeated."),
+    ] = None,
+    preset: Annotated[
+        list[str] | None,
+        typer.Option("--preset", metavar="MODEL", help=f"The layers of {listed(list(PRESETS))}. May be repeated."),
+    ] = None,
+    csv: Annotated[Path | None, typer.Option("--csv", metavar="FILE", help="Also write the results as CSV.")] = None,
+    picture: Annotated[
+        Path | None, typer.Option("--plot", metavar="FILE", help=f"Also draw them, as {listed(plot.SUFFIXES)}.")
+    ] = None,
+    earlier: Annotated[
+        Path | None, typer.Option("--baseline", metavar="FILE", help="Fail if a case is slower than in this JSON.")
+    ] = None,
+    cached: Annotated[
+        bool, typer.Option("--cached-kernels", help="Start sooner on a GPU, and do not time the compiling.")
+    ] = False,
 ) -> None:
     """Check each op's result, then time it."""
-    ops = op or OPS
-    if unknown := [name for name in ops if name not in OPS]:
-        raise CommandError(f"--op must be {listed(OPS)}, got {unknown[0]!r}")
-    chosen = _choose_device(device)
-    if json is not None:
-        _require_writable(json)
+    if what not in (None, "decode"):
+        raise CommandError(f"bench takes decode or no argument, got {what!r}")
+    if what is not None:
+        if op or peers:
+            raise CommandError("bench decode takes neither --op nor --peers")
+        if dtype or shape or preset or csv or picture or earlier or len(format or ()) > 1:
+            raise CommandError("bench decode takes only --device, --json and one --format")
+        return _bench_decode(format[0] if format else "int4", device, json)
+    with _refusing():
+        formats = [name.lower() for name in format or ()]
+        selection = Selection(op or (), formats, dtype or (), shape or (), preset or ())
+        if picture is not None:
+            plot.require_drawable(picture)
 
     with status_line() as show:
 
         def progress(so_far: runner.Report, doing: str) -> None:
-            show(doing)
+            show(f"{_bar(len(so_far['rows']), len(cases))} {doing}")
             if json is not None and json.is_file():  # so that a run which is stopped keeps its rows
-                json_lines.write(json, runner.with_targets(so_far, ops) | {"unfinished": True})
+                json_lines.write(json, runner.with_targets(so_far, cases) | {"unfinished": True})
 
-        if isinstance(chosen, str):
-            results = runner.run_on_cpu(ops, chosen, progress)
-            add_peers(results, ops, None, progress)
-        else:
-            results = runner.run_on_gpu(ops, chosen, progress)
-            if peers:
-                add_peers(results, ops, chosen, progress)
-    results = runner.with_targets(results, ops)
+        with contextlib.nullcontext() if cached else cold_caches():
+            chosen = _choose_device(device)
+            with _refusing():
+                cases = selection.cases(gpu=isinstance(chosen, int))
+            before = None if earlier is None else _read_baseline(earlier, chosen, cases)
+            for flag, path in (("json", json), ("csv", csv), ("plot", picture)):
+                if path is not None:
+                    _require_writable(path, flag)
+            show(f"{_bar(0, len(cases))} the ceilings")
+            if isinstance(chosen, str):
+                results = runner.run_on_cpu(cases, chosen, progress)
+            else:
+                results = runner.run_on_gpu(cases, chosen, progress, cold=not cached)
+        if peers or isinstance(chosen, str):
+            add_peers(results, selection, None if isinstance(chosen, str) else chosen, progress)
+    results = runner.with_targets(results, cases)
+    if before is not None:
+        results["baseline"] = baseline.compare(before, results)
+    _finish(results, json, csv, picture)
+
+
+def _finish(results: runner.Report, json: Path | None, csv: Path | None, picture: Path | None) -> None:
     if json is not None:
         json_lines.write(json, results)
+    if csv is not None:
+        spreadsheet.write(csv, results)
     print(report.text(results))
+    if picture is not None:
+        with _refusing(status=1):
+            plot.write(picture, results)
     if failed := runner.failures(results):
         raise CommandError(f"{failed} of {len(results['rows'])} cases failed, and were not timed", 1)
+    if slower := baseline.regressions(results):
+        raise CommandError(f"{slower} of {results['baseline']['compared']} cases are slower than the baseline", 1)

@@ -21,17 +21,19 @@ class EmulatedDevice(BackendDevice):
         # CuPy's pool keeps a call's scratch mapped after the call, and the emulator would not.
         self.gpu.empty = lambda *size: self.scratch.append(empty(*size)) or self.scratch[-1]
         self.gpu.launch = lambda *launch: graph.append(launch)
+        gemms = len(self.gpu.gemms)
         try:
             work()
         finally:
             del self.gpu.launch, self.gpu.empty
+        calls = len(graph) + len(self.gpu.gemms) - gemms
         self.graphs.append(graph)
         pending = {tuple(launch[2]): launch for launch in graph}
 
         def replay():
             while pending:
                 self.replay_launch(pending.pop(next(iter(pending))))
-            self.clock += len(graph) * SECONDS_PER_LAUNCH
+            self.clock += calls * SECONDS_PER_LAUNCH
 
         return replay
 

@@ -147,6 +147,24 @@ def test_jobs_import_a_bundled_wheel_only_if_its_package_is_missing(installed, t
     assert record.get("bundled", []) == [wheels[module] for module in missing]
 
 
+@pytest.mark.parametrize("peers", [False, True])
+def test_peers_are_unpacked_from_any_bundle_and_a_damaged_wheel_is_left_out(peers, tmp_path, monkeypatch, capsys):
+    for bundle in ("main", "comfy-kitchen"):
+        (tmp_path / bundle).mkdir()
+    (tmp_path / "main" / "gemlite-1-py3-none-any.whl").write_text("cut short")
+    with zipfile.ZipFile(tmp_path / "comfy-kitchen" / "comfy_kitchen-1-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("comfy_kitchen/__init__.py", "import os; print(os.path.isfile(__file__))")
+    job = Job("tests", [sys.executable, "-S", "-c", "import comfy_kitchen"])
+    monkeypatch.setattr(gpu_check, "_WHEELS", tmp_path)
+    monkeypatch.setattr(gpu_check, "find_spec", lambda module: None)
+    monkeypatch.setattr(gpu_check, "plan", lambda scratch, **options: {"tests": Step([job], 0)})
+    gpu_check.main(["--out", str(tmp_path), "--rehearse", "--steps", "tests", *["--peers"] * peers])
+    assert ((tmp_path / "tests.log").read_text() == "True\n") == peers
+    assert ("cannot unpack gemlite-1" in capsys.readouterr().err) == peers
+    record = json.loads((tmp_path / gpu_check.RECORD).read_text())
+    assert record.get("bundled", []) == ["comfy_kitchen-1-py3-none-any.whl"] * peers
+
+
 def test_an_unknown_step_is_refused(capsys):
     assert gpu_check.main(["--steps", "tests,lint"]) == 2
     assert "got 'lint'" in capsys.readouterr().err

@@ -1,14 +1,18 @@
+import itertools
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 import cuquant
 from cuquant import formats
 from cuquant._runtime.dtypes import BFLOAT16, FLOAT32
-from cuquant.bench import workloads
+from cuquant.bench import ceilings, compile_time, workloads
 from cuquant.bench.measure import measure, measure_peer
 from cuquant.bench.timing import GraphDevice, HostDevice
 from cuquant.bench.workload_dequantize import Dequantize
-from cuquant.bench.workload_matmul import DenseLinear, ExpertsLinear, Int8Linear, Linear, MatmulInt4
+from cuquant.bench.workload_formats import Embedding, Quantize
+from cuquant.bench.workload_matmul import DenseLinear, ExpertsLinear, Int8Linear, Linear, MatmulInt4, QuantizingLinear
 from cuquant.bench.workload_rope import QkNormRope
 from tests.bench.fakes import SECONDS_PER_LAUNCH, EmulatedDevice
 from tests.emulator import emulated_gpu
@@ -19,6 +23,8 @@ LINEARS = [
     Linear(5, (16, 256), formats.Q4_K(), dtype=BFLOAT16),
     DenseLinear(5, (16, 128), dtype=BFLOAT16),
     Int8Linear(5, (16, 128), formats.Int8(), dtype=BFLOAT16),
+    QuantizingLinear(5, (16, 128), formats.Int8(), dtype=BFLOAT16),
+    Embedding(formats.Q4_K(), (16, 256), dtype=BFLOAT16),
     ExpertsLinear(5, (16, 128), formats.Int4(), experts=4, top_k=2, dtype=BFLOAT16),
 ]
 ROPE = QkNormRope(3, 2, 1, dtype=BFLOAT16)
@@ -136,3 +142,55 @@ def test_the_matmul_is_also_timed_without_overlap_where_it_has_any(arch, monkeyp
     assert ("no_overlap_us" in row) == (arch == "sm_90")
     assert row.get("met") is (False if arch == "sm_90" else None)
     assert "host_us" in row
+
+
+@pytest.mark.parametrize(("bandwidth", "peak_tflops", "share"), [(1e9, 1.0, 0.336), (1e12, 2.048e-3, 0.5)])
+def test_the_roofline_is_the_slower_of_the_two_ceilings(bandwidth, peak_tflops, share, monkeypatch):
+    monkeypatch.setattr(HostDevice, "time_steps", lambda self, steps, size: [steps[0](), [4e-6]][1])
+    # 1024 + 32 + 256 + 32 bytes, and 4096 FLOPs.
+    assert measure(MATMUL, HostDevice(), bandwidth, peak_tflops=peak_tflops)["roofline_share"] == share
+
+
+def test_a_kernel_that_an_earlier_case_compiled_still_counts(monkeypatch):
+    ticks = (tick**2 for tick in itertools.count())  # so that no two compilations take the same time
+    monkeypatch.setattr(compile_time, "time", SimpleNamespace(perf_counter=lambda: next(ticks)))
+    clock = compile_time.CompileClock()
+    with emulated_gpu("sm_80") as gpu:
+        device = EmulatedDevice(gpu, sets=2)
+        capture = device.capture
+
+        def capture_without_compiling(work):
+            with monkeypatch.context() as patch:
+                patch.setattr(gpu, "compile", None)
+                return capture(work)
+
+        device.capture = capture_without_compiling
+        rows = [measure(case, device, 1e9, compile_clock=clock) for case in (DEQUANTIZE, ROPE, DEQUANTIZE)]
+    assert [row["compile_s"] for row in rows] == [1 - 0, 9 - 4, 1 - 0]
+
+
+def test_the_matmul_ceiling_is_checked_and_counts_two_flops_a_product(monkeypatch):
+    monkeypatch.setattr(ceilings, "_GPU_PRODUCT", (10, (20, 50)))
+    monkeypatch.setattr(ceilings, "_WORKSPACE_BYTES", 256)
+    monkeypatch.setattr("cuquant.bench.timing._GRAPH_LAUNCHES", 2)
+    with emulated_gpu("sm_75") as gpu:
+        gpu.is_gemm_installed = True
+        assert ceilings.matmul_ceiling(EmulatedDevice(gpu)) == {"peak_tflops": 0.005, "peak_of": "cuBLAS, f16 10x20x50"}
+        gpu.gemm = lambda gemm, stream: None
+        assert "cuBLAS failed: wrong result" in ceilings.matmul_ceiling(EmulatedDevice(gpu))["why_no_peak"]
+
+
+def test_quantizing_must_resemble_its_input_and_on_a_device_equal_the_host(monkeypatch):
+    monkeypatch.setattr("cuquant.bench.timing._GRAPH_LAUNCHES", 2)
+    case = Quantize(formats.FP4(), (16, 128), dtype=BFLOAT16)
+    assert (case.bytes_read, case.bytes_written) == (4096, 1024 + 4 * 32)
+
+    def of(change):
+        return lambda arrays: case.bind({"x": change(arrays["x"])})
+
+    assert "the matrix that was quantized" in measure_peer(case, NeverTimes(), of(lambda x: x * 2), 1)["failure"]
+    with emulated_gpu("sm_80") as gpu:
+        device = EmulatedDevice(gpu, sets=2)
+        assert "us" in measure_peer(case, device, case.bind, 1)
+        nudged = of(lambda x: device.upload((device.download(x) * 1.01).astype(BFLOAT16)))
+        assert "at most 0.0e+00 is allowed" in measure_peer(case, device, nudged, 1)["failure"]

@@ -5,8 +5,9 @@ import sys
 import numpy as np
 import pytest
 
-from cuquant.bench import json_lines, peer_worker, peers
+from cuquant.bench import json_lines, peer_worker, peers, selection
 from cuquant.bench.cases import cases
+from cuquant.bench.selection import Selection
 
 PRELUDE = """
 import os, pathlib, sys, time
@@ -49,7 +50,7 @@ def test_a_peer_that_hangs_is_stopped():
 def test_missing_peers_are_listed_with_their_package(monkeypatch):
     monkeypatch.setattr(peers, "find_spec", lambda module: None)
     report = {}
-    peers.add_peers(report, ["dequantize"], 0, lambda *_: None)
+    peers.add_peers(report, Selection(["dequantize"]), 0, lambda *_: None)
     assert report["peers"] == [
         {"peer": name, "failure": f"not installed (pip install {name})"} for name in ("bitsandbytes", "comfy-kitchen")
     ]
@@ -63,10 +64,10 @@ def test_on_a_cpu_gguf_is_timed_only_where_it_is_exact(tmp_path, monkeypatch):
         return np.nextafter(real(data, kind), np.inf) if kind.name == "Q8_0" else real(data, kind)
 
     small = [dataclasses.replace(case, shape=(4, 512)) for case in cases(gpu=False, ops=["dequantize"])]
-    monkeypatch.setattr(peer_worker, "cases", lambda gpu, ops: small)
+    monkeypatch.setattr(selection, "cases", lambda gpu, ops: small)
     monkeypatch.setattr(gguf.quants, "dequantize", one_bit_off_in_q8_0)
     monkeypatch.setattr(sys, "stdin", io.StringIO("\n"))
-    peer_worker.main([str(tmp_path), "gguf", "cpu", "dequantize"])
+    peer_worker.main([str(tmp_path), "gguf", "cpu", Selection(["dequantize"]).to_json()])
     rows = json_lines.read_appended(tmp_path / "rows")
     assert ["us" in row for row in rows] == [True, False, True, True]
     assert rows[1]["failure"].startswith("wrong result")

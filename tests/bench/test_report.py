@@ -21,9 +21,10 @@ def made_up():
         if case.target_share:
             row |= {"target_share": case.target_share, "met": False}
         if case.flops:
-            row["tflops"] = 12.3
+            row |= {"tflops": 12.3, "roofline_share": 0.5}
+        row |= {"host_us": 45.6, "compile_s": 0.123}
         if case.launch_bound:
-            row |= {"no_overlap_us": 1240.0, "host_us": 45.6}
+            row |= {"no_overlap_us": 1240.0}
         rows.append(row)
         covering = [name for name, peer in PEERS.items() if peer.covers(case)]
         peer_rows += [{"peer": name, **case.identity(), **timing, "us": 617.25} for name in covering]

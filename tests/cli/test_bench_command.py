@@ -1,5 +1,7 @@
 import contextlib
+import csv
 import json
+import os
 import subprocess
 import sys
 
@@ -9,7 +11,7 @@ import cuquant
 from cuquant import formats
 from cuquant._cli import main
 from cuquant._runtime.dtypes import BFLOAT16
-from cuquant.bench import peers, runner, timing
+from cuquant.bench import ceilings, peers, runner, selection, timing
 from cuquant.bench.cases import cases
 from cuquant.bench.targets import OURS, Target
 from cuquant.bench.workload_dequantize import Dequantize
@@ -27,8 +29,11 @@ def _small_cases(monkeypatch):
         MatmulInt4(1, (16, 128), dtype=BFLOAT16),
         LINEAR,
     ]
-    for module in (runner, peers):
-        monkeypatch.setattr(module, "cases", lambda gpu, ops: [case for case in table if case.op in ops])
+    monkeypatch.setattr(selection, "cases", lambda gpu, ops: [case for case in table if case.op in ops])
+    monkeypatch.setattr(ceilings, "_CPU_PRODUCT", (8, (16, 32)))
+    monkeypatch.setattr(ceilings, "_GPU_PRODUCT", (8, (16, 32)))
+    monkeypatch.setattr(ceilings, "_WORKSPACE_BYTES", 256)
+    monkeypatch.setattr(timing, "_GRAPH_LAUNCHES", 6)
     monkeypatch.setattr(timing, "_HOST_COPY_BYTES", 1 << 16)
 
 
@@ -54,7 +59,7 @@ def test_without_a_gpu_it_says_that_the_timings_are_a_cpus_and_why(no_gpu, tmp_p
 
 
 def test_op_selects_rows_of_the_table(monkeypatch, tmp_path, capsys):
-    monkeypatch.setattr(runner, "cases", cases)
+    monkeypatch.setattr(selection, "cases", cases)
     monkeypatch.setattr(timing, "_MOST_SAMPLES", 1)
     assert main(["bench", "--device", "cpu", "--op", "relu", "--op", "add", "--json", str(tmp_path / "out.json")]) == 0
     assert [row["op"] for row in json.loads((tmp_path / "out.json").read_text())["rows"]] == ["add", "add", "relu"]
@@ -62,9 +67,8 @@ def test_op_selects_rows_of_the_table(monkeypatch, tmp_path, capsys):
 
 
 def test_on_a_cpu_a_missing_peer_is_listed_unasked(monkeypatch, capsys):
-    monkeypatch.setattr(peers, "cases", cases)
     monkeypatch.setattr(peers, "find_spec", lambda module: None)
-    assert main(["bench", "--device", "cpu"]) == 0
+    assert main(["bench", "--device", "cpu", "--format", "nf4", "--dtype", "f32", "--shape", "2x64"]) == 0
     assert "Peer bitsandbytes: not installed (pip install bitsandbytes)." in capsys.readouterr().out
 
 
@@ -118,6 +122,12 @@ def test_targets_are_shown_only_on_an_h100(arch, targets, monkeypatch, capsys):
         (["bench", "--device", "cuda:x"], 2, "--device must be auto, cpu, cuda or cuda:N, got 'cuda:x'"),
         (["bench", "--device", "cuda"], 1, "there is no NVIDIA driver. To mend it: install one"),
         (["bench", "--json", "no/such/folder/out.json"], 2, "cannot write --json"),
+        (["bench", "--csv", "no/such/folder/out.csv"], 2, "cannot write --csv"),
+        (["bench", "--plot", "out.gif"], 2, "--plot must end in .png, .svg or .pdf, got 'out.gif'"),
+        (["bench", "--baseline", "no-such.json"], 2, "--baseline: cannot read no-such.json"),
+        (["bench", "--format", "q4_k", "--shape", "8x100"], 2, "no case has --format q4_k: "),
+        (["bench", "--dtype", "f64"], 2, "--dtype must be f32, f16 or bf16, got 'f64'"),
+        (["bench", "decode", "--preset", "flux"], 2, "bench decode takes only"),
         (["bench", "--json"], 2, "--json"),
         (["bench", "--fast"], 2, "--fast"),
         (["benhc"], 2, "benhc"),
@@ -129,6 +139,78 @@ def test_a_bad_flag_gets_one_line(words, status, message, no_gpu, capsys):
     out, err = capsys.readouterr()
     assert (out, err.count("\n")) == ("", 1)
     assert message in err
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Every timing on the CPU takes `clock[0]` seconds."""
+    seconds = [1e-3]
+    monkeypatch.setattr(timing.HostDevice, "time_each", lambda self, work, count: [work(), seconds * count][1])
+    return seconds
+
+
+def test_new_cases_reach_the_csv_with_the_roofline(clock, tmp_path):
+    flags = ["--op", "linear", "--format", "Q5_K", "--dtype", "f16", "--shape", "1,64x16x256"]
+    assert main(["bench", "--device", "cpu", *flags, "--csv", str(tmp_path / "out.csv")]) == 0
+    with (tmp_path / "out.csv").open(newline="") as file:
+        rows = list(csv.DictReader(file))
+    assert [(row["library"], row["variant"], row["shape"], row["dtype"], row["us"]) for row in rows] == [
+        ("cuquant", "q5_k", f"{tokens}x16x256", "f16", "1000.0") for tokens in (1, 64)
+    ]
+    # The ceiling's product is as large as the first case's, and takes as long.
+    assert [float(row["roofline_share"]) for row in rows] == [1, 64]
+
+
+def test_a_regression_fails_the_command_and_the_baseline_may_be_the_output(clock, tmp_path, capsys):
+    saved = str(tmp_path / "out.json")
+    words = ["bench", "--device", "cpu", "--json", saved]
+    assert main(words) == main([*words, "--baseline", saved]) == 0
+    assert "0 slower, 0 faster, 3 within the spread" in " ".join(capsys.readouterr().out.split())
+    clock[0] *= 1.5
+    assert main([*words, "--baseline", saved]) == 1
+    out, err = capsys.readouterr()
+    assert "nf4 16x128 bf16 1000 1500 +50% SLOWER" in " ".join(out.split())
+    assert "Warning: since the baseline, a copy ran at" in out
+    assert "3 of 3 cases are slower than the baseline" in err
+
+
+def test_another_cards_baseline_is_refused_before_anything_runs(tmp_path, capsys):
+    record = os.path.join(os.path.dirname(__file__), "..", "..", "docs", "gpu-check-h200.json")
+    with emulated_gpu("sm_80") as gpu:
+        assert main(["bench", "--baseline", record, "--json", str(tmp_path / "out.json")]) == 2
+    assert f"measured on NVIDIA H200, and this run is on {gpu.info.name}" in capsys.readouterr().err
+    assert not (tmp_path / "out.json").exists()
+
+
+def test_plot_without_matplotlib_says_what_to_install(monkeypatch, tmp_path, capsys):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert main(["bench", "--plot", str(tmp_path / "out.png")]) == 2
+    assert capsys.readouterr().err == "cuquant: --plot needs matplotlib: pip install 'cuquant[plot]'\n"
+
+
+def test_a_terminal_gets_a_bar(clock, monkeypatch):
+    shown = []
+    monkeypatch.setattr(sys.modules["cuquant._cli.bench"], "status_line", lambda: contextlib.nullcontext(shown.append))
+    assert main(["bench", "--device", "cpu"]) == 0
+    assert "[########----------------] 1/3 matmul_int4 g128 1x16x128 bf16" in shown
+
+
+@pytest.mark.parametrize(("flags", "has_cublas"), [([], True), (["--cached-kernels"], False)])
+def test_compiling_is_timed_only_with_the_caches_off(flags, has_cublas, monkeypatch, tmp_path, capsys):
+    monkeypatch.delenv("CUPY_CACHE_IN_MEMORY", raising=False)
+    with benchmark_on_emulator("sm_80", monkeypatch) as gpu:
+        compile, settings = gpu.compile, set()
+        gpu.compile = lambda *given: settings.add(os.environ.get("CUPY_CACHE_IN_MEMORY")) or compile(*given)
+        gpu.is_gemm_installed = has_cublas
+        assert main(["bench", "--op", "dequantize", "--json", str(tmp_path / "out.json"), *flags]) == 0
+    saved, text = json.loads((tmp_path / "out.json").read_text()), " ".join(capsys.readouterr().out.split())
+    assert (settings, "compile_s" in saved["rows"][0]) == (({None}, False) if flags else ({"1"}, True))
+    assert "CUPY_CACHE_IN_MEMORY" not in os.environ
+    assert "host_us" in saved["rows"][0]
+    assert ("Matmul ceiling: " in text, "so there is no roofline: cuBLAS is not" in text) == (
+        has_cublas,
+        not has_cublas,
+    )
 
 
 def test_a_device_that_does_not_exist(capsys):
