@@ -6,7 +6,7 @@ import pytest
 import cuquant
 from cuquant.bench import sass
 from tests.emulator import emulated_gpu
-from tests.static.test_budgets import SECTOR, machine_code, named
+from tests.static.measuring import SECTOR, machine_code, named
 from tests.support.compare import BF16
 
 DIM, TILE, ROWS = 128, 64, 128
@@ -28,7 +28,7 @@ def prompt_block(block, length=512, **options):
     return launch
 
 
-def test_a_prompt_skips_hidden_tiles_and_its_loop_has_no_conflicts():
+def test_a_prompt_skips_hidden_tiles_and_its_loop_has_no_conflicts(tabulate):
     """Block 0 has the last 128 queries, and block 3 the first."""
     launches = [
         prompt_block(3, causal=True),
@@ -41,7 +41,9 @@ def test_a_prompt_skips_hidden_tiles_and_its_loop_has_no_conflicts():
         assert launch.counters.request_sectors_written == launch.counters.sectors_written == ROWS * DIM * 2 / SECTOR
         assert launch.counters.bank_conflicts == launches[0].counters.bank_conflicts
 
-    for arch in (80, 90):
+    least = launch.geometry.blocks * 2 * (ROWS + tiles * TILE) * DIM * BF16.itemsize
+    tabulate("attention prompt", launch, least, "mma", loop="HMMA")
+    for arch in (90, 80):
         code = machine_code(launch, arch)
         loop = sass.loop_with(code, "HMMA")
         assert_plain_loop(loop)
@@ -73,7 +75,7 @@ def test_decoding_fills_the_card_at_batch_1_whatever_the_length(kv_heads, capaci
 
 
 @pytest.mark.parametrize(("stored", "itemsize"), [("int8", 1), (BF16, 2)], ids=str)
-def test_decoding_reads_each_byte_once_for_a_group_of_heads(stored, itemsize, monkeypatch):
+def test_decoding_reads_each_byte_once_for_a_group_of_heads(stored, itemsize, monkeypatch, tabulate):
     monkeypatch.setattr("cuquant._ops.attention.plans._MOST_SPLITS", 2)
     (short, _), (launch, _) = (decoding(stored, length, 1024, range, kv_heads=1) for length in (128, 700))
     least = 2 * 700 * (DIM * itemsize + 4 * (stored == "int8")) / SECTOR + 2 * 4 * DIM * 2 / SECTOR
@@ -87,6 +89,7 @@ def test_decoding_reads_each_byte_once_for_a_group_of_heads(stored, itemsize, mo
     assert_plain_loop(loops[0])
     # At 2.7 TB/s an SM has time for 11 instructions a byte. Each of 128 threads runs the loop for a tile.
     assert 128 * len(loops[0]) / (2 * TILE * DIM * itemsize) <= 5.5
+    tabulate(f"attention decode {stored}", launch, SECTOR * least, loop=loops[0])
 
 
 @pytest.mark.parametrize(("stored", "itemsize"), [("int8", 1), (BF16, 2)], ids=str)

@@ -8,15 +8,17 @@ import pytest
 
 import cuquant
 from cuquant._ops.matmul.tilings import Tiling
-from cuquant.bench import sass, toolchain
+from cuquant.bench import sass
 from cuquant.bench.inputs import weight_layout
+from cuquant.formats._base import resolve
 from tests.emulator import emulated_gpu
+from tests.static.measuring import SECTOR, machine_code, named, sectors_moved
 from tests.support.compare import BF16, F16
 from tests.support.feeds import K_QUANTS, MAIN
 from tests.support.samples import VARIANTS
 
 SIZE = 4096
-SECTOR = 32
+WITH_TOP_BITS = [*map(resolve, ["q3_k", "q5_0", "q5_k"])]  # which lie apart from the rest of each code
 
 
 def blank_weight(gpu, format, dtype, shape=(SIZE, SIZE)):
@@ -24,29 +26,21 @@ def blank_weight(gpu, format, dtype, shape=(SIZE, SIZE)):
     return cuquant.QTensor(format, shape, dtype=dtype, **arrays)
 
 
-def machine_code(launch, arch):
-    binary = toolchain.compile_binary(launch.source, launch.options, arch)
-    assert (binary.spill_bytes, binary.stack_bytes) == (0, 0)
-    return sass.parse(toolchain.disassemble(binary))
-
-
-def named(instructions, opcode):
-    return [instruction.name for instruction in instructions if instruction.opcode == opcode]
+def least_for_tiles(launch, format, tiling, depth, x_bytes):
+    """The bytes if each cluster reads its rows and its tokens once, and writes 16-bit results."""
+    layouts = weight_layout(format, (tiling.rows, depth), F16).values()
+    weights = sum(math.prod(shape) * dtype.itemsize for shape, dtype in layouts)
+    clusters = launch.geometry.blocks / launch.counters.blocks
+    return clusters * (weights + tiling.tokens * (depth * x_bytes + 2 * tiling.rows))
 
 
 def first_blocks(fraction):
     return lambda count: range(count // fraction)
 
 
-def sectors_moved(launch):
-    """Scaled from the blocks that ran to the whole grid."""
-    counters = launch.counters
-    return (counters.sectors_read + counters.sectors_written) * launch.geometry.blocks / counters.blocks
-
-
 @pytest.mark.parametrize("dtype", [BF16, np.dtype("float32")], ids=str)
 @pytest.mark.parametrize("format", VARIANTS, ids=str)
-def test_dequantize_moves_the_fewest_sectors_in_wide_stores(format, dtype):
+def test_dequantize_moves_the_fewest_sectors_in_wide_stores(format, dtype, tabulate):
     with emulated_gpu("sm_90") as gpu, gpu.counting(), gpu.only_blocks(first_blocks(256)):
         w = blank_weight(gpu, format, dtype)
         out = cuquant.dequantize(w, out=gpu.zeros(w.shape, dtype))
@@ -58,11 +52,13 @@ def test_dequantize_moves_the_fewest_sectors_in_wide_stores(format, dtype):
     # The one narrow store is for the values left over after the last whole run.
     assert len([name for name in named(code, "STG") if "128" not in name]) <= 1 < len(named(code, "STG"))
     assert not named(code, "I2F") + named(code, "I2FP")
+    if dtype == BF16 and format in MAIN:
+        tabulate(f"dequantize {format.name}", launch, SECTOR * least)
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
 @pytest.mark.parametrize("dtype", [BF16, np.dtype("float32")], ids=str)
-def test_qk_norm_rope_reads_and_writes_each_value_once(dtype, interleaved):
+def test_qk_norm_rope_reads_and_writes_each_value_once(dtype, interleaved, tabulate):
     with emulated_gpu("sm_90") as gpu, gpu.counting(), gpu.only_blocks(first_blocks(128)):
         q, k, weight = gpu.zeros((SIZE, 32, 128), dtype), gpu.zeros((SIZE, 8, 128), dtype), gpu.zeros(128, dtype)
         table = gpu.zeros((2, SIZE, 64))
@@ -74,6 +70,8 @@ def test_qk_norm_rope_reads_and_writes_each_value_once(dtype, interleaved):
     stores = named(machine_code(launch, 90), "STG")
     assert stores
     assert all("128" in name for name in stores)
+    if dtype == BF16:
+        tabulate(f"qk_norm_rope {'interleaved' if interleaved else 'split'}", launch, SECTOR * least)
 
 
 def streaming_launch(format, arch, tokens, dtype, depth=SIZE):
@@ -88,11 +86,13 @@ def streaming_launch(format, arch, tokens, dtype, depth=SIZE):
     [
         *((format, 90, 16, BF16) for format in MAIN),
         *((format, 90, (1, 8)[index % 2], F16) for index, format in enumerate(MAIN)),
+        *((format, 90, 16, BF16) for format in WITH_TOP_BITS),
+        (MAIN[0], 90, 1, BF16),
         *((MAIN[0], 80, tokens, dtype) for tokens, dtype in [(1, BF16), (8, F16), (16, BF16)]),
     ],
     ids=str,
 )
-def test_streaming_main_loop(format, arch, tokens, dtype, monkeypatch):
+def test_streaming_main_loop(format, arch, tokens, dtype, monkeypatch, tabulate):
     launch, weights_and_results = streaming_launch(format, arch, tokens, dtype)
     assert launch.geometry.blocks >= {80: 108, 90: 132}[arch]
 
@@ -100,8 +100,9 @@ def test_streaming_main_loop(format, arch, tokens, dtype, monkeypatch):
     # In each turn a warp takes 128 columns of so many tiles of 16 rows.
     tiling = Tiling(*map(int, re.search(r"matmul_streaming<Tiling<(.*?)>", launch.source)[1].split(",")))
     assert len(named(loop, "HMMA")) >= tiling.row_tiles * 8 * math.ceil(tokens / 8)
-    budget = 4.5 if format in K_QUANTS else 3 if format.name == "int4" else 3.5
-    assert len(loop) / (tiling.row_tiles * 16 * 128 / 32) <= budget
+    budget = 5.5 if format in WITH_TOP_BITS else 4.5 if format in K_QUANTS else 3 if format.name == "int4" else 3.5
+    weights = tiling.row_tiles * 16 * 128 / 32
+    assert len(loop) / weights <= budget
     assert not [item.name for item in loop if item.opcode in ("I2F", "I2FP", "MUFU")]
     # On sm_80 a loop's exit is spelled as a call of a local label.
     assert not [item for item in loop if item.opcode == "CALL" and ".L_x_" not in item.operands]
@@ -111,6 +112,8 @@ def test_streaming_main_loop(format, arch, tokens, dtype, monkeypatch):
     clusters = launch.geometry.blocks / launch.counters.blocks
     least = (weights_and_results + clusters * tokens * SIZE * dtype.itemsize) / SECTOR
     assert least <= sectors_moved(launch) <= 1.05 * least
+    if (arch, dtype) == (90, BF16):
+        tabulate(f"streaming {format.name} M={tokens}", launch, SECTOR * least, "weight", loop="HMMA", weights=weights)
 
     # More turns of the loop add no conflicts: those there are come from adding up the warps' sums, once.
     monkeypatch.setattr("cuquant._ops.matmul.streaming.choose_tiling", lambda *arguments: tiling)

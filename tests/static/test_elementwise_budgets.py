@@ -7,7 +7,7 @@ import pytest
 
 import cuquant
 from tests.emulator import emulated_gpu
-from tests.static.test_budgets import SECTOR, machine_code, named
+from tests.static.measuring import SECTOR, machine_code, named
 from tests.support.compare import BF16, F16, F32
 
 WIDTH = 1024

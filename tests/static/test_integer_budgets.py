@@ -10,7 +10,8 @@ from cuquant._ops.matmul.integer_tilings import IntegerTiling
 from cuquant.bench import sass
 from cuquant.formats import Int4, Int8
 from tests.emulator import emulated_gpu
-from tests.static.test_budgets import SECTOR, SIZE, blank_weight, machine_code, named, sectors_moved
+from tests.static.measuring import SECTOR, machine_code, named, sectors_moved
+from tests.static.test_budgets import SIZE, blank_weight, least_for_tiles
 from tests.support.compare import F16
 
 
@@ -25,10 +26,10 @@ def integer_launch(format, arch, tokens, depth):
 
 @pytest.mark.parametrize(
     ("format", "arch", "tokens"),
-    [(Int4(), 90, 1), (Int4(32), 90, 16), (Int8(), 80, 16), (Int8(), 80, 4096), (Int4(), 90, 4096)],
+    [(Int4(), 90, 1), (Int4(32), 90, 16), (Int8(), 80, 16), (Int8(), 80, 4096), (Int8(), 90, 4096), (Int4(), 90, 4096)],
     ids=str,
 )
-def test_integer_main_loop(format, arch, tokens, monkeypatch):
+def test_integer_main_loop(format, arch, tokens, monkeypatch, tabulate):
     depth = SIZE if tokens <= 16 else 512
     launch, weights_and_results = integer_launch(format, arch, tokens, depth)
     assert launch.geometry.blocks >= {80: 108, 90: 132}[arch]
@@ -42,13 +43,18 @@ def test_integer_main_loop(format, arch, tokens, monkeypatch):
     assert {"128" in name for name in named(loop, "LDGSTS")} == {True}
     assert not [item.name for item in loop if item.opcode in ("I2F", "I2FP", "MUFU")]
     assert not sass.unwritten_uniform_registers(code)
+    weights = tiling.row_tiles * 16 * 128 / 32
     if tokens <= 16:
-        assert len(loop) / (tiling.row_tiles * 16 * 128 / 32) <= 3.5  # instructions a weight
+        assert len(loop) / weights <= 3.5
         # Every cluster has to see all of x. Beyond that, each weight is fetched once and each result stored once.
         least = (weights_and_results + launch.geometry.blocks / launch.counters.blocks * tokens * SIZE) / SECTOR
         assert least <= sectors_moved(launch) <= 1.05 * least
     else:
         assert len(loop) - products <= (8 if format.group_size else 2) * products
+        least = least_for_tiles(launch, format, tiling, depth, x_bytes=1) / SECTOR
+    if arch == 90:
+        unit = "weight" if tokens <= 16 else "mma"
+        tabulate(f"integer {format.name} M={tokens}", launch, SECTOR * least, unit, loop="IMMA", weights=weights)
 
     # Fewer turns of the loop remove no conflicts.
     monkeypatch.setattr("cuquant._ops.matmul.integer.choose_integer_tiling", lambda *arguments: tiling)

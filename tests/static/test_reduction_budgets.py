@@ -5,9 +5,9 @@ import functools
 import pytest
 
 import cuquant
-from cuquant.bench import toolchain
 from tests.emulator import emulated_gpu
-from tests.static.test_budgets import SECTOR, SIZE, sectors_moved
+from tests.static.measuring import SECTOR, machine_code, named, sectors_moved
+from tests.static.test_budgets import SIZE
 from tests.support.compare import BF16
 
 
@@ -22,8 +22,7 @@ def assert_within_budget(launches, least_bytes):
     assert launches[0].geometry.blocks >= 132
     assert 0.99 * least_bytes <= SECTOR * sum(map(sectors_moved, launches)) <= 1.1 * least_bytes
     assert launches[0].counters.executed("ld.global.v4")
-    binary = toolchain.compile_binary(launches[0].source, launches[0].options, 90)
-    assert (binary.spill_bytes, binary.stack_bytes) == (0, 0)
+    assert any("128" in name for name in named(machine_code(launches[0], 90), "LDG"))
 
 
 def requested_bytes(launch):
@@ -43,10 +42,12 @@ def requested_bytes(launch):
     ],
     ids=str,
 )
-def test_a_reduction_reads_each_value_once(name, shape, axis):
+def test_a_reduction_reads_each_value_once(name, shape, axis, tabulate):
     launches, read, written = counted(getattr(cuquant, name), shape, axis=axis)
     assert_within_budget(launches, read + written)
     assert requested_bytes(launches[0]) <= 1.05 * read
+    where = "of all" if axis is None else f"{'x'.join(map(str, shape))} axis {axis}"
+    tabulate(f"{name} {where}", launches[0], read + written, loop="LDG")
 
 
 @pytest.mark.parametrize(
@@ -59,15 +60,17 @@ def test_a_reduction_reads_each_value_once(name, shape, axis):
         (cuquant.rms_modulate, (SIZE, 3072), 2),
         (functools.partial(cuquant.group_norm, groups=32, activation="silu"), (16, 320, 32, 32), 0),
     ],
-    ids=["softmax", "long softmax", "short rms_norm", "rms_norm", "rms_modulate", "group_norm"],
+    ids=["softmax", "long softmax", "short rms_norm", "rms_norm", "rms_modulate", "group_norm silu"],
 )
-def test_a_norm_holds_its_rows_in_registers(op, shape, vectors):
+def test_a_norm_holds_its_rows_in_registers(op, shape, vectors, tabulate, request):
     (launch,), read, written = counted(op, shape, *[shape[-1:]] * vectors)
     # Every block has to see the weights, which the caches then serve.
-    assert_within_budget([launch], read + written + launch.geometry.blocks * vectors * shape[-1] * BF16.itemsize)
+    least = read + written + launch.geometry.blocks * vectors * shape[-1] * BF16.itemsize
+    assert_within_budget([launch], least)
     assert requested_bytes(launch) <= 1.05 * read * (1 + vectors)
     assert launch.counters.request_sectors_written == launch.counters.sectors_written
     assert launch.counters.executed("st.global.v4") == launch.counters.executed("st.global")
+    tabulate(request.node.callspec.id, launch, least)
 
 
 @pytest.mark.parametrize(

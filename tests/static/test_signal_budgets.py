@@ -3,12 +3,13 @@
 import pytest
 
 import cuquant
-from cuquant.bench import sass, toolchain
+from cuquant.bench import sass
 from tests.emulator import emulated_gpu
-from tests.static.test_budgets import SECTOR, machine_code, named, sectors_moved
+from tests.static.measuring import SECTOR, machine_code, named, sectors_moved
 from tests.support.compare import BF16, F32
 
 VIDEO = {"axis": 0, "channel_axis": 1}
+MAIN_LOOPS = {"depthwise_conv1d": "FFMA", "snake": None}
 
 
 def counted(name, shapes, dtype, options, blocks):
@@ -37,17 +38,18 @@ def counted(name, shapes, dtype, options, blocks):
         ("resize_bilinear", [(128, 128, 1152)], BF16, {"size": (256, 256), "axes": (0, 1), "align_corners": True}, 2),
     ],
 )
-def test_memory_bound_ops_move_the_fewest_sectors_in_wide_stores(name, shapes, dtype, options, blocks):
+def test_memory_bound_ops_move_the_fewest_sectors_in_wide_stores(name, shapes, dtype, options, blocks, tabulate):
     launch, least = counted(name, shapes, dtype, options, lambda count: range(count // 3, count // 3 + blocks))
     assert 0.99 * least <= sectors_moved(launch) <= 1.1 * least
     assert launch.counters.request_sectors_written <= 1.1 * launch.counters.sectors_written
     assert launch.counters.executed("st.global.v4") >= 0.6 * launch.counters.executed("st.global")
-    binary = toolchain.compile_binary(launch.source, launch.options, 90)
-    assert (binary.spill_bytes, binary.stack_bytes) == (0, 0)
+    assert any("128" in store for store in named(machine_code(launch, 90), "STG"))
+    if dtype == BF16 and name in MAIN_LOOPS and not options:
+        tabulate(name, launch, SECTOR * least, loop=MAIN_LOOPS[name])
 
 
 @pytest.mark.parametrize("stride", [1, 2])
-def test_three_taps_on_tensor_cores(stride):
+def test_three_taps_on_tensor_cores(stride, tabulate):
     channels = 64
     shapes = [(1, channels, 3000), (1280, channels, 3), 1280]
     launch, _ = counted("conv1d", shapes, BF16, {"stride": stride, "padding": 1}, [15])
@@ -61,6 +63,8 @@ def test_three_taps_on_tensor_cores(stride):
     loop = sass.loop_with(machine_code(launch, 90), "HMMA")
     assert (len(named(loop, "HMMA")), len(named(loop, "LDSM"))) == (48, 18)
     assert any("128" in name for name in named(loop, "LDGSTS"))
+    least = launch.geometry.blocks * (SECTOR * (weights + stretches) + 128 * 128 * BF16.itemsize)
+    tabulate(f"conv1d stride {stride}", launch, least, "mma", loop="HMMA")
 
 
 def test_the_float32_loop_is_mostly_multiplications():

@@ -7,19 +7,21 @@ from cuquant import formats
 from cuquant._ops.matmul import tiled
 from cuquant._ops.variants import placeholder_product
 from cuquant._runtime import kernels
-from cuquant.bench import sass, toolchain
+from cuquant.bench import sass
+from cuquant.formats._base import resolve
 from tests.emulator import emulated_gpu
 from tests.emulator.gpu import DEVICES
-from tests.static.test_budgets import blank_weight, named
+from tests.static.measuring import compiled, named
+from tests.static.test_budgets import SIZE, blank_weight, least_for_tiles
 from tests.support.compare import BF16, F16
 from tests.support.feeds import feed_of
 
 
 def check_loop(format, dtype, arch, tiling):
     kernel, _ = kernels.bind(tiled.plan_with(tiling, placeholder_product(format, 256, (4096, 4096), (dtype,) * 4)))
-    binary = toolchain.compile_binary(kernel.source, kernels.OPTIONS, arch)
+    binary, code = compiled(kernel.source, kernels.OPTIONS, arch)
     assert (binary.spill_bytes, binary.stack_bytes) == (0, 0)
-    loop = sass.loop_with(sass.parse(toolchain.disassemble(binary)), "HMMA")
+    loop = sass.loop_with(code, "HMMA")
     # In each turn a warp multiplies 32 rows by 64 tokens over 128 columns, and an HMMA is 16 by 8 by 16.
     assert len(named(loop, "HMMA")) == 128
     assert len(loop) - 128 <= 8 * 128
@@ -45,16 +47,26 @@ def check_conflicts(format, dtype, arch, tiling, monkeypatch):
 @pytest.mark.parametrize(
     ("format", "dtype", "arch", "most"),
     [
-        (formats.Int4(), BF16, 90, 4),
         (formats.NF4(), F16, 80, 4),
         (formats.Q8_0(), BF16, 80, 6),
-        (formats.GPTQ(), BF16, 90, 5),
         (formats.Q4_1(), F16, 90, 8),
     ],
     ids=str,
 )
 def test_main_loop(format, dtype, arch, most):
     assert check_loop(format, dtype, arch, tiled.tilings_for(DEVICES[f"sm_{arch}"], feed_of(format))[0]) <= most
+
+
+@pytest.mark.parametrize("name", ["int4", "nf4", "gptq", "q4_k"])
+def test_row(name, monkeypatch, tabulate):
+    format, depth = resolve(name), 1024
+    tiling = tiled.tilings_for(DEVICES["sm_90"], feed_of(format))[0]
+    check_loop(format, BF16, 90, tiling)
+    monkeypatch.setattr(tiled, "choose_tiling", lambda *arguments: tiling)
+    with emulated_gpu("sm_90") as gpu, gpu.counting(), gpu.only_blocks([0]):
+        cuquant.linear(gpu.zeros((64, depth), BF16), blank_weight(gpu, format, BF16, (SIZE, depth)))
+    (launch,) = gpu.launches
+    tabulate(f"tiled {name}", launch, least_for_tiles(launch, format, tiling, depth, x_bytes=2), "mma", loop="HMMA")
 
 
 def test_the_loop_has_no_bank_conflicts(monkeypatch):

@@ -1,0 +1,72 @@
+"""The table's rows that no other test measures, and proof that a row can fail."""
+
+from types import SimpleNamespace
+
+import pytest
+
+import cuquant
+from cuquant._runtime.kernels import OPTIONS
+from tests.emulator import emulated_gpu
+from tests.emulator.counters import Counters
+from tests.static import table
+from tests.static.measuring import Counts, measure, resident_warps
+from tests.static.test_budgets import SIZE
+from tests.static.test_compile_gate import SPILLS
+from tests.support.compare import BF16
+
+MATRIX = (SIZE, SIZE)
+
+
+# The op, then the shapes of its bfloat16 arguments. The fewest bytes are theirs and the result's, once.
+ROWS = {
+    "quantize int8": (lambda x: cuquant.quantize(x, "int8"), MATRIX),
+    "add": (cuquant.add, MATRIX, MATRIX),
+    "silu": (cuquant.silu, MATRIX),
+    "gelu": (cuquant.gelu, MATRIX),
+    "swiglu": (cuquant.swiglu, (SIZE, 2 * 14336)),
+    "transpose": (cuquant.transpose, MATRIX),
+}
+
+
+@pytest.mark.parametrize("name", ROWS)
+def test_row(name, tabulate):
+    op, *shapes = ROWS[name]
+    with emulated_gpu("sm_90") as gpu, gpu.counting(), gpu.only_blocks([0]):
+        arrays = [gpu.zeros(shape, BF16) for shape in shapes]
+        least = sum(array.nbytes for array in (*arrays, op(*arrays)))
+    (launch,) = gpu.launches
+    tabulate(name, launch, least)
+
+
+def test_a_wasteful_kernel_overruns_a_sound_one_s_budget():
+    counters = Counters(1, sectors_read=8, sectors_written=8, shared_wavefronts=4, ideal_shared_wavefronts=1)
+    geometry = SimpleNamespace(blocks=1, threads=32, shared_bytes=100 << 10)
+    counts = measure(SimpleNamespace(source=SPILLS, options=OPTIONS, geometry=geometry, counters=counters), 256)
+    assert (counts.warps, counts.sectors, counts.conflicts) == (2, 50, 75)
+    assert counts.memory == 128 / 8  # a thread's 64 loads and 64 stores, for its 8 bytes
+    failed = {overrun.split()[0] for overrun in table.overruns(counts, table.budgets()["add"])}
+    assert failed >= {"spills", "warps", "all", "memory", "sectors", "conflicts"}
+
+
+@pytest.mark.parametrize("column", Counts._fields[1:])
+def test_each_column_can_fail_alone(column):
+    budget = table.budgets()["streaming int4 M=16"]
+    worse = getattr(budget, column) + (-0.01 if column in ("warps", "sectors") else 0.01)
+    assert not table.overruns(budget, budget)
+    (overrun,) = table.overruns(budget._replace(**{column: worse}), budget)
+    assert overrun.startswith(f"{column} is ")
+
+
+@pytest.mark.parametrize(
+    ("registers", "shared_bytes", "threads", "warps"),
+    [
+        (32, 0, 256, 64),
+        (33, 0, 256, 48),
+        (255, 0, 128, 8),
+        (32, 76 << 10, 128, 8),
+        (32, 75 << 10, 128, 12),
+        (16, 0, 32, 32),
+    ],
+)
+def test_occupancy(registers, shared_bytes, threads, warps):
+    assert resident_warps(registers, shared_bytes, threads) == warps
