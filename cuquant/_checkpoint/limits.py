@@ -13,6 +13,7 @@ ENTRIES = 1_000_000  # tensors in a file, or metadata keys
 LIST_ITEMS = 4_000_000  # strings and arrays inside a GGUF file's arrays, all together
 NESTING = 32
 RANK = 8
+ELEMENTS = 2**56  # the product of a tensor's lengths other than zero, so that NumPy can describe its decoded values
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Self
 
-from cuquant._checkpoint import notes
+from cuquant._checkpoint import limits, notes
 from cuquant._checkpoint.config import Config, read_config
 from cuquant._checkpoint.conventions import recognise
+from cuquant._checkpoint.errors import bad_file
 from cuquant._checkpoint.files import Container, Contents, Entry, Tensor, as_path
 from cuquant._checkpoint.folders import Model, read_model
 from cuquant.formats import NVFP4
@@ -28,6 +30,9 @@ class Checkpoint(Mapping[str, Tensor]):
     """
 
     def __init__(self, model: Model, entries: dict[str, Entry], config: Config) -> None:
+        for name, entry in entries.items():
+            if math.prod(filter(None, entry.tensor.shape)) > limits.ELEMENTS:  # no file's size bounds an empty tensor
+                raise bad_file(entry.path, f"the shape {entry.tensor.shape} is too large", name)
         self._entries: dict[str, Entry] | None = entries
         self._container: Container = model.container
         self._files: tuple[Path, ...] = tuple(model.contents.metadata)
