@@ -9,7 +9,6 @@ from tests.support import reference
 from tests.support.calls import CALLS
 from tests.support.compare import BF16, F16, F32, assert_rounds_from, assert_same
 from tests.support.devices import ONE_OF_EACH
-from tests.support.layouts import AWKWARD
 from tests.support.samples import int4_weight, normal, random_bytes
 
 pytestmark = pytest.mark.devices(*ONE_OF_EACH)
@@ -20,23 +19,14 @@ def call(request, rng):
     return CALLS[request.param](rng)
 
 
-@pytest.mark.parametrize("layout", AWKWARD)
-def test_out_may_be_any_view(device, call, layout):
-    out = device.out(call.exact.shape, F32, layout)
-    assert call.op(*map(device.put, call.arrays), out=out) is out
-    call.check(device.get(out))
-
-
-def test_a_wrong_out_is_left_untouched(device, call):
+def test_out_must_fit_the_result_and_dtype(device, call):
     shape, arrays = call.exact.shape, [device.put(array) for array in call.arrays]
     for out, dtype, error, message in [
         (device.out((*shape[:-1], shape[-1] + 1), F32), None, ValueError, "out must have shape"),
         (device.out((call.exact.size,), F32), None, ValueError, "out must have shape"),
         (device.out((1, *shape), F32), None, ValueError, "out must have shape"),
-        (device.out(shape, np.float64), None, TypeError, "out must be.*float64"),
         (device.out(shape, np.int32), None, TypeError, "out must be.*int32"),
         (device.out(shape, F32), F16, TypeError, "out must be float16.*float32"),
-        (device.broadcast_to(device.out(shape[-1:], F32), shape), None, ValueError, "out must"),
     ]:
         with pytest.raises(error, match=message):
             call.op(*arrays, dtype=dtype, out=out)

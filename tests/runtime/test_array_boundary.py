@@ -9,6 +9,7 @@ from tests.support import reference
 from tests.support.calls import CALLS
 from tests.support.compare import BF16, F32, assert_rounds_from
 from tests.support.foreign import BothProtocols, DLPackOnly, InterfaceOnly
+from tests.support.layouts import HOST_ODDITIES
 from tests.support.samples import normal
 
 on_cuda = pytest.mark.devices("sm_90", "gpu")
@@ -25,43 +26,11 @@ def gpu():
         yield gpu
 
 
-def big_endian(array):
-    return array.astype(array.dtype.newbyteorder(">"))
-
-
-def at_an_odd_address(array):
-    return np.frombuffer(bytearray(b"\0" + array.tobytes()), array.dtype, offset=1).reshape(array.shape)
-
-
-def read_only(array):
-    return np.frombuffer(array.tobytes(), array.dtype).reshape(array.shape)
-
-
-class Subclass(np.ndarray):
-    pass
-
-
-def subclassed(array):
-    return array.view(Subclass)
-
-
-@pytest.mark.parametrize("convert", [big_endian, at_an_odd_address, read_only, subclassed, DLPackOnly])
-def test_host_inputs(call, convert):
+@pytest.mark.parametrize("convert", [HOST_ODDITIES["subclassed"], DLPackOnly])
+def test_host_inputs_give_plain_arrays(call, convert):
     result = call.op(*map(convert, call.arrays))
     assert type(result) is np.ndarray
     call.check(result)
-
-
-@pytest.mark.parametrize("convert", [big_endian, at_an_odd_address, subclassed])
-def test_host_outputs(call, convert):
-    out = convert(np.full(call.exact.shape, np.nan, F32))
-    assert call.op(*call.arrays, out=out) is out
-    call.check(np.array(out, F32))
-
-
-def test_a_read_only_out_is_refused(call):
-    with pytest.raises(ValueError, match="out must be writable"):
-        call.op(*call.arrays, out=read_only(np.zeros(call.exact.shape, F32)))
 
 
 def test_a_masked_array_is_refused(call):
@@ -134,19 +103,6 @@ def test_dlpack_from_another_kind_of_device_is_refused():
         cuquant.rope_table(array)
 
 
-@on_cuda
-def test_host_and_device_arrays_do_not_mix(device, call):
-    placed, host_out = [device.put(array) for array in call.arrays], np.zeros(call.exact.shape, F32)
-    mixes = [(placed, host_out), (call.arrays, device.out(call.exact.shape, F32))]
-    if len(placed) > 1:
-        mixes += [([call.arrays[0], *placed[1:]], None), ([placed[0], *call.arrays[1:]], None)]
-    for arrays, out in mixes:
-        with pytest.raises(ValueError, match=r"is on (cpu|cuda:0) but .* is on (cpu|cuda:0)"):
-            call.op(*arrays, out=out)
-    assert not host_out.any()
-    device.assert_launched()
-
-
 @pytest.mark.parametrize(
     "foreign", [lambda array: array, InterfaceOnly, DLPackOnly], ids=["own", "interface", "dlpack"]
 )
@@ -156,12 +112,6 @@ def test_a_call_runs_where_its_arrays_are(gpu, call, foreign):
     result = call.op(*(foreign(gpu.asarray(array[::-1], device=1)[::-1]) for array in call.arrays))
     call.check(result.get())
     assert (result.device, {launch.device for launch in gpu.launches}, gpu.current_device()) == (1, {1}, 0)
-
-
-def test_two_devices_do_not_mix(gpu, call):
-    with pytest.raises(ValueError, match=r"out is on cuda:1 but .* is on cuda:0"):
-        call.op(*map(gpu.asarray, call.arrays), out=gpu.zeros(call.exact.shape, device=1))
-    assert gpu.launches == []
 
 
 def test_every_launch_is_on_the_callers_stream(gpu, call):

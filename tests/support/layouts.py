@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 
 def _packed(shape):
     return shape, lambda base: base
@@ -41,3 +43,27 @@ LAYOUTS = {
     for layout in (_packed, _unaligned, _strided, _padded_rows, _unaligned_rows, _reversed, _reversed_rows, _transposed)
 }
 AWKWARD = [name for name in LAYOUTS if name != "packed"]
+
+
+def _big_endian(array):
+    return array.astype(array.dtype.newbyteorder(">"))
+
+
+def _at_an_odd_address(array):
+    return np.frombuffer(bytearray(b"\0" + array.tobytes()), array.dtype, offset=1).reshape(array.shape)
+
+
+def _read_only(array):
+    return np.frombuffer(array.tobytes(), array.dtype).reshape(array.shape)
+
+
+class _Subclass(np.ndarray):
+    pass
+
+
+def _subclassed(array):
+    return array.copy().view(_Subclass)
+
+
+# Copies of a NumPy array, of kinds that a device has not.
+HOST_ODDITIES = {kind.__name__[1:]: kind for kind in (_big_endian, _at_an_odd_address, _read_only, _subclassed)}
