@@ -40,6 +40,8 @@ template <class Tile, class X, class Decoder, int> struct DecodedFeed : Feed<Til
     DEVICE void open(u32, u32 step_column) { column = step_column; }
 
     DEVICE void decode(int octet, RowStep<SPAN>& row) {
+        // Without this fence, loads as large as a `g_idx` makes them spill on sm_120. With it they spill elsewhere.
+        if constexpr (sizeof(Loaded) > 32 && __CUDA_ARCH__ >= 1000) __syncwarp();
         if constexpr (!LOOKS_AHEAD) load(octet, kept(column));  // so that rows share no registers
         if constexpr (IS_READY) {
 #pragma unroll
