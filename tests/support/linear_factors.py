@@ -21,10 +21,10 @@ from tests.support.compare import FLOATS
 from tests.support.feeds import feed_of
 from tests.support.samples import normal
 
-# One for each feed, which Q5_K has none of. NF4's blocks cross the rows of all but one depth.
+# The main formats, one for each of their feeds; TQ2_0 has none. NF4's blocks cross the rows of all but one depth.
 FORMATS = [
     *map(resolve, ["int4", "nf4", "nvfp4", "fp8", "gptq", "awq", "hqq"]),
-    *map(resolve, ["q4_0", "q4_1", "q8_0", "q2_k", "q4_k", "q5_k", "q6_k", "iq4_nl"]),
+    *map(resolve, ["q4_0", "q4_1", "q8_0", "q2_k", "q4_k", "q6_k", "iq4_nl", "tq2_0"]),
     formats.Int8(rotation=16),
     Dense(),
 ]
