@@ -71,39 +71,42 @@ template <class Tile, class Feed, class X> struct WarpProduct {
         if constexpr (!Feed::REREADS_TOKENS) read_tokens(tokens_stage);
         Sums totals[ceil_div(Row::SPANS, SPANS_A_TILE)] = {};
         if constexpr (Feed::HAS_OFFSETS) add_up_spans(totals);
+        add_row_tiles<0>(feed, tokens_stage, totals);
+    }
+
+    // By recursion, because NVRTC before 12.8 will not unroll a loop this long, and the feed then leaves the registers.
+    template <int r> DEVICE void add_row_tiles(Feed& feed, u32 tokens_stage, const Sums* totals) {
+        // Never taken. Without a branch here ptxas mixes the tiles' work until it runs out of registers.
+        if (Feed::HAS_OFFSETS && Tile::TOKEN_TILES == 4 && r && feed.share.depth == 1) return;
+        Row rows[2];
+        feed.decode(2 * r, rows[0]);
+        feed.decode(2 * r + 1, rows[1]);
+        if constexpr (Feed::REREADS_TOKENS) {
+            __syncwarp();  // the compiler moves no load across this
+            read_tokens(tokens_stage);
+        }
+        if constexpr (Feed::SPAN == 0) {
+            multiply(sums[r], rows[0].pairs[0], rows[1].pairs[0], 0, STEP_PAIRS);
+        } else {
 #pragma unroll
-        for (int r = 0; r < Tile::ROW_TILES; ++r) {
-            // Never taken. Without a branch here ptxas mixes the tiles' work until it runs out of registers.
-            if (Feed::HAS_OFFSETS && Tile::TOKEN_TILES == 4 && r && feed.share.depth == 1) break;
-            Row rows[2];
-            feed.decode(2 * r, rows[0]);
-            feed.decode(2 * r + 1, rows[1]);
-            if constexpr (Feed::REREADS_TOKENS) {
-                __syncwarp();  // the compiler moves no load across this
-                read_tokens(tokens_stage);
-            }
-            if constexpr (Feed::SPAN == 0) {
-                multiply(sums[r], rows[0].pairs[0], rows[1].pairs[0], 0, STEP_PAIRS);
-            } else {
+            for (int part = 0; part < Row::SPANS * Feed::TERMS; ++part) {
+                const int span = part / Feed::TERMS, term = part % Feed::TERMS;
+                Sums span_sums = {};
+                multiply(span_sums, rows[0].pairs[term], rows[1].pairs[term], span * Feed::SPAN / 8,
+                         Feed::SPAN / 8);
 #pragma unroll
-                for (int part = 0; part < Row::SPANS * Feed::TERMS; ++part) {
-                    const int span = part / Feed::TERMS, term = part % Feed::TERMS;
-                    Sums span_sums = {};
-                    multiply(span_sums, rows[0].pairs[term], rows[1].pairs[term], span * Feed::SPAN / 8,
-                             Feed::SPAN / 8);
-#pragma unroll
-                    for (int i = 0; i < 4 * Tile::TOKEN_TILES; ++i) {
-                        f32& sum = sums[r][i / 4][i % 4];
-                        const Row& row = rows[i % 4 / 2];
-                        sum = exact_fma(span_sums[i / 4][i % 4], row.scales[term][span], sum);
-                        if constexpr (Feed::HAS_OFFSETS) {
-                            const f32 total = totals[span / SPANS_A_TILE][i / 4][span % SPANS_A_TILE * 2 + i % 2];
-                            sum = exact_fma(total, row.offsets[span], sum);
-                        }
+                for (int i = 0; i < 4 * Tile::TOKEN_TILES; ++i) {
+                    f32& sum = sums[r][i / 4][i % 4];
+                    const Row& row = rows[i % 4 / 2];
+                    sum = exact_fma(span_sums[i / 4][i % 4], row.scales[term][span], sum);
+                    if constexpr (Feed::HAS_OFFSETS) {
+                        const f32 total = totals[span / SPANS_A_TILE][i / 4][span % SPANS_A_TILE * 2 + i % 2];
+                        sum = exact_fma(total, row.offsets[span], sum);
                     }
                 }
             }
         }
+        if constexpr (r + 1 < Tile::ROW_TILES) add_row_tiles<r + 1>(feed, tokens_stage, totals);
     }
 };
 
