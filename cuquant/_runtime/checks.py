@@ -34,7 +34,7 @@ def finite_number(value: Any, name: str) -> float:
 
 def flag(value: Any, name: str) -> bool:
     # Truthiness would read "false" as true, and choose the wrong layout without a word.
-    if not isinstance(value, numbers.Integral | bool) and type(value).__name__ != "bool":
+    if not isinstance(value, (numbers.Integral, bool)) and type(value).__name__ != "bool":
         raise TypeError(f"{name} must be True or False, got {value!r}")
     return bool(value)
 

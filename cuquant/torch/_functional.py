@@ -118,7 +118,7 @@ def qk_norm_rope(
     dtype: Any = None,
 ) -> tuple[Tensor, Tensor | None]:
     """`cuquant.qk_norm_rope` as a custom op, with no gradient."""
-    places, offset = (None, positions) if isinstance(positions, int | torch.SymInt) else (positions, None)
+    places, offset = (None, positions) if isinstance(positions, (int, torch.SymInt)) else (positions, None)
     _require_tensors({"q": q}, k=k, table=table, q_weight=q_weight, k_weight=k_weight, positions=places)
     rotation = places, offset, checks.flag(interleaved, "interleaved")
     results = ops.qk_norm_rope(q, k, table, q_weight, k_weight, eps, *rotation, _chosen(dtype, q.dtype))
