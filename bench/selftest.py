@@ -19,6 +19,7 @@ from cuquant._ops.variants import placeholder_product
 from cuquant._runtime import backend, transfer
 from cuquant._runtime.backend import DeviceInfo
 from cuquant._runtime.dtypes import BFLOAT16, CUDA_NAMES, FLOAT16, FLOAT32, FLOATS, DType
+from cuquant._runtime.libraries import wrap
 from cuquant._runtime.threads import usable_cpus
 from cuquant.bench import machine
 from cuquant.bench.accuracy import WrongResultError, poisoned, require_close, tolerance
@@ -123,6 +124,18 @@ def _rope_table(dtype: DType, put: Put) -> Sequence[Any]:
     return [cuquant.rope_table(put(uniform((19, 23), FLOAT32, -3, 3)), out=put(poisoned((2, 19, 23), dtype)))]
 
 
+def _depthwise_along_time(dtype: DType, put: Put) -> Sequence[Any]:
+    x, weight = put(normal((2, 5, 77), dtype)), put(normal((5, 4), dtype, seed=1))
+    return [cuquant.depthwise_conv1d(x, weight, axis=-1, channel_axis=1)]
+
+
+def _ragged_cache(dtype: DType, put: Put) -> Sequence[Any]:
+    q, k, v = (put(normal((2, tokens, 2, 64), dtype, seed)) for seed, tokens in enumerate((1, 19, 19)))
+    cache = cuquant.KVCache(2, 32, 2, 64, device=wrap(k).device_name)
+    cache.append(k, v, counts=[19, 7])
+    return [cuquant.attention(q, None, None, past=cache)]
+
+
 def _shapes(format: Format) -> list[Shape]:
     aligned = fitting_shape(format, _ALIGNED)
     return [aligned, _ODD] if fitting_shape(format, _ODD) == _ODD else [aligned]
@@ -214,6 +227,8 @@ def checks(info: DeviceInfo) -> list[Check]:
         found.append(Check("rope", "", dtype, _rope))
         found.append(Check("rope_angles", "", dtype, _rope_angles))
         found.append(Check("rope_table", "", dtype, _rope_table))
+    found.append(Check("depthwise_conv1d", "along the last axis", FLOAT16, _depthwise_along_time))
+    found.append(Check("attention", "ragged cache", FLOAT32, _ragged_cache))
     return [*found, *_route_checks(info), *_table_checks()]
 
 
