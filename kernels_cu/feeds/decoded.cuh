@@ -10,7 +10,7 @@ template <class Tile, class X, class Decoder, int> struct DecodedFeed : Feed<Til
     static constexpr bool IS_READY = is_same<Decoder, Dense<X>>;
     static constexpr int SPAN = is_same<X, f16> && !IS_READY ? STEP : 0;  // float16 needs help with the range
     // If registers allow, each load is issued a step before its use.
-    static constexpr bool LOOKS_AHEAD = sizeof(Loaded) * Tile::OCTETS <= (SPAN ? 32 : 64);
+    static constexpr bool LOOKS_AHEAD = sizeof(Loaded) * Tile::OCTETS <= (IS_READY ? 64 : 32);
     static constexpr bool REREADS_TOKENS = Tile::TOKEN_TILES >= (sizeof(Loaded) > 32 ? 2 : 4) && !IS_READY;
 
     i64 rows[Tile::OCTETS];
