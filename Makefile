@@ -32,9 +32,9 @@ budgets: $(VENV)/dev.stamp
 test-full: $(VENV)/dev.stamp
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 $(wildcard tests/*/full_*.py) $(ARGS)
 
-# tests/peers is collected only when it is named.
+# tests/peers is collected only when it is named. Torch's threads and NumPy's would spin against each other.
 test-peers: $(PEERS_VENV)/peers.stamp $(LLAMA_CPP)
-	PATH="$(CURDIR)/$(PEERS_VENV)/llama.cpp/bin:$$PATH" \
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 PATH="$(CURDIR)/$(PEERS_VENV)/llama.cpp/bin:$$PATH" \
 		$(PEERS_VENV)/bin/python -m pytest -q tests/peers tests/runtime/test_torch.py $(ARGS)
 
 # tests/install is collected only when it is named. It needs git and a package index.
