@@ -58,7 +58,7 @@ kernels-full: $(VENV)/dev.stamp $(NVRTC_13)/stamp $(NVRTC_OLDEST)/stamp
 	CUQUANT_NVRTC=$(NVRTC_OLDEST) $(BIN)/python -m cuquant.bench.compile_gate $(ARGS)
 
 # In folders of their own, where CuPy cannot find them.
-$(NVRTC_13)/stamp: NVRTC := nvidia-cuda-nvrtc==13.*
+$(NVRTC_13)/stamp: NVRTC := nvidia-cuda-nvrtc==13.5.*
 $(NVRTC_OLDEST)/stamp: NVRTC := nvidia-cuda-nvrtc-cu12==12.4.*
 $(NVRTC_13)/stamp $(NVRTC_OLDEST)/stamp: | $(BIN)/pip
 	$(BIN)/python -m pip install -q --disable-pip-version-check --upgrade --no-deps --target $(@D) "$(NVRTC)"

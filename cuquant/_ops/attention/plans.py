@@ -58,7 +58,7 @@ def _flash_shapes(padded: int, rows: int, masked: bool, scale_groups: int) -> li
         return [(_WARPS, 1, 64)]
     shapes = []
     # A second tile halves the reads of shared memory for each product.
-    if rows > _FEW_ROWS and scale_groups <= 1 and padded <= (64 if masked else 128):
+    if rows > _FEW_ROWS and scale_groups <= 1 and padded <= (64 if masked else 96 if scale_groups else 128):
         shapes.append((1, 2, 32 if scale_groups or masked else 64))
     if padded <= (128 if masked or scale_groups else 192):
         shapes.append((1, 1, 64))
