@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 from collections.abc import Mapping
@@ -79,9 +80,13 @@ class QTensor:
             name: array.owner if isinstance(arrays[name], numbers.Real) else arrays[name]
             for name, array in weight.arrays.items()
         }
-        self._labels = {name: f"w's {name}" for name in self._arrays}
         # Remembered across moves, because CuPy holds 8-bit floats as bytes.
         self._stored_dtypes = {name: array.dtype for name, array in weight.arrays.items()}
+
+    @functools.cached_property
+    def _labels(self) -> dict[str, str]:
+        """Made on first use, because a weight that an earlier release pickled has none."""
+        return {name: f"w's {name}" for name in self._arrays}
 
     @property
     def format(self) -> Format:
