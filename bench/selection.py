@@ -23,7 +23,7 @@ from cuquant.bench.workloads import DENSE, Case
 from cuquant.formats import Int4, Int8
 from cuquant.formats._base import FORMATS, Shape, resolve
 
-DTYPES = {CUDA_NAMES[dtype]: dtype for dtype in FLOATS}
+DTYPES = {CUDA_NAMES[dtype]: dtype for dtype in FLOATS} | {dtype.name: dtype for dtype in FLOATS}
 
 _ALL = "all"
 _MAIN_OPS = (Dequantize.op, Linear.op)  # what --format or --shape means without --op

@@ -126,7 +126,7 @@ def test_targets_are_shown_only_on_an_h100(arch, targets, monkeypatch, capsys):
         (["bench", "--plot", "out.gif"], 2, "--plot must end in .png, .svg or .pdf, got 'out.gif'"),
         (["bench", "--baseline", "no-such.json"], 2, "--baseline: cannot read no-such.json"),
         (["bench", "--format", "q4_k", "--shape", "8x100"], 2, "no case has --format q4_k: "),
-        (["bench", "--dtype", "f64"], 2, "--dtype must be f32, f16 or bf16, got 'f64'"),
+        (["bench", "--dtype", "f64"], 2, "--dtype must be f32, f16, bf16, float32, float16 or bfloat16, got 'f64'"),
         (["bench", "decode", "--preset", "flux"], 2, "bench decode takes only"),
         (["bench", "--json"], 2, "--json"),
         (["bench", "--fast"], 2, "--fast"),
@@ -150,7 +150,7 @@ def clock(monkeypatch):
 
 
 def test_new_cases_reach_the_csv_with_the_roofline(clock, tmp_path):
-    flags = ["--op", "linear", "--format", "Q5_K", "--dtype", "f16", "--shape", "1,64x16x256"]
+    flags = ["--op", "linear", "--format", "Q5_K", "--dtype", "float16", "--shape", "1,64x16x256"]
     assert main(["bench", "--device", "cpu", *flags, "--csv", str(tmp_path / "out.csv")]) == 0
     with (tmp_path / "out.csv").open(newline="") as file:
         rows = list(csv.DictReader(file))
