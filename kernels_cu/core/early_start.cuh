@@ -12,10 +12,7 @@ DEVICE void await_earlier_kernels() {
 }
 
 // Prefetches are safe before that wait, even of data that an earlier kernel has yet to write, because
-// all writes pass through L2.
-DEVICE void prefetch_sector(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
-
-// The address and the size are multiples of 16. Does nothing before sm_90.
+// all writes pass through L2. The address and the size are multiples of 16. Does nothing before sm_90.
 DEVICE void prefetch_range(const void* address, u32 size) {
 #if __CUDA_ARCH__ >= 900
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(size));
