@@ -45,8 +45,7 @@ def has_tensor_cores(info: DeviceInfo, product: Product) -> bool:
 def _tiling(info: DeviceInfo, product: Product) -> IntegerTiling | None:
     if not has_tensor_cores(info, product):
         return None
-    matrices = 1 if product.experts is None else min(product.shape[0], product.slots)
-    return choose_integer_tiling(info, codes_of(product), product.typical_slots, product.rows * matrices, product.depth)
+    return choose_integer_tiling(info, codes_of(product), product.typical_slots, product.rows_in_use, product.depth)
 
 
 def batch_size(info: DeviceInfo, product: Product) -> int:

@@ -71,6 +71,11 @@ class Product(NamedTuple):
         return self.slots if self.experts is None else ceil_div(self.slots, self.shape[0])
 
     @property
+    def rows_in_use(self) -> int:
+        """Of all the matrices that the slots can choose."""
+        return self.rows * (1 if self.experts is None else min(self.shape[0], self.slots))
+
+    @property
     def is_gated(self) -> bool:
         return self.activation == "swiglu"
 

@@ -34,8 +34,7 @@ def feed_of(product: Product) -> Feed:
 
 
 def _tiling(info: DeviceInfo, product: Product, feed: Feed) -> Tiling:
-    matrices = 1 if product.experts is None else min(product.shape[0], product.slots)
-    return choose_tiling(info, feed, product.typical_slots, product.rows * matrices, product.depth)
+    return choose_tiling(info, feed, product.typical_slots, product.rows_in_use, product.depth)
 
 
 def batch_size(info: DeviceInfo, product: Product) -> int:

@@ -73,8 +73,7 @@ def choose_tiling(info: DeviceInfo, feed: Feed, tokens: int, rows: int, depth: i
 
 
 def _tiling(info: DeviceInfo, product: Product) -> Tiling | None:
-    matrices = 1 if product.experts is None else min(product.shape[0], product.slots)
-    rows = product.rows * matrices
+    rows = product.rows_in_use
     return choose_tiling(info, streaming.feed_of(product), product.typical_slots, rows, product.depth)
 
 
