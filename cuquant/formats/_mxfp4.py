@@ -117,7 +117,7 @@ class MXFP4(Format):
         return values.reshape(-1)
 
     def decoder(self, arrays: Mapping[str, Array], shape: Shape) -> Struct:
-        fields = (reads_bytes(arrays["data"]), E2M1_VALUES, reads_bytes(arrays["scales"]), np.int64(shape[-1] // 2))
+        fields = (reads_bytes(arrays["data"]), E2M1_VALUES, reads_bytes(arrays["scales"]))
         return Struct("MXFP4", fields, "formats/mxfp4.cuh")
 
     def feed(self, arrays: Mapping[str, Array], shape: Shape, x: DType) -> Feed | None:

@@ -7,7 +7,6 @@ struct MXFP4 {
     const u8* data;
     const f32* e2m1;
     const u8* scales;
-    i64 row_bytes;
 
     using Kind = Lookup<4, false>;
 
@@ -28,7 +27,6 @@ struct MXFP4 {
         return {loaded.codes, scaling(loaded.scale, shared)};
     }
 
-    DEVICE const u8* codes_of(i64 row) const { return data + row * row_bytes; }
     DEVICE LoadedScale load_scale(At at) const { return scales[u64(at.index) / 32]; }
     DEVICE Scaled scaling(LoadedScale scale, const Shared&) const { return {e8m0_to_float(scale)}; }
 };

@@ -59,7 +59,6 @@ template <class Kind_, class Scales, class Scaling = Scaled> struct ScaledBytes 
         return {loaded.codes, scaling(loaded.scale, shared)};
     }
 
-    DEVICE const u8* codes_of(i64 row) const { return data + row * row_bytes; }
     DEVICE LoadedScale load_scale(At at) const { return scales.load(at); }
     DEVICE Scaling scaling(LoadedScale scale, const Shared&) const { return {to_float(scale)}; }
 };
