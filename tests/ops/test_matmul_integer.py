@@ -8,13 +8,15 @@ import pytest
 
 import cuquant
 from cuquant import QTensor
+from cuquant._ops.matmul import integer
 from cuquant._ops.matmul.integer_codes import IntegerCodes, integer_codes
-from cuquant._ops.matmul.integer_tilings import choose_integer_tiling, integer_tilings
+from cuquant._ops.matmul.integer_tilings import choose_tiling, integer_tilings
 from cuquant.formats import NF4, Int4, Int8, LLMInt8
 from tests.emulator.gpu import DEVICES
 from tests.support import devices, reference, selection, vectors
 from tests.support.compare import BF16, F16, F32, ROUNDOFF, assert_rounds_from, assert_same, rounded
 from tests.support.devices import ONE_OF_EACH
+from tests.support.linear_plans import force_tiling
 from tests.support.samples import normal, quantized, random_bytes
 
 one_of_each = pytest.mark.devices(*ONE_OF_EACH)
@@ -104,7 +106,7 @@ def every_tiling():
 
 @every_tiling()
 def test_a_forced_tiling_on_ragged_shapes(device, format, tiling, rng, monkeypatch):
-    monkeypatch.setattr("cuquant._ops.matmul.integer.choose_integer_tiling", lambda *arguments: tiling)
+    force_tiling(monkeypatch, integer, tiling)
     scales, least = (F32, F16, BF16)[sum(tiling) % 3], (format.group_size or 0) + 32
     deep = tiling.columns * tiling.split * (tiling.stages + 1) + 96  # more stages than the pipeline holds
     check(device, rng, format, tiling.tokens - 1, tiling.rows + 3, deep, scales)
@@ -116,7 +118,7 @@ def test_a_forced_tiling_on_ragged_shapes(device, format, tiling, rng, monkeypat
 @on_hopper
 def test_more_batches_than_a_band(device, rng, monkeypatch):
     tiling = integer_tilings(device.info, IntegerCodes(8, None))[0]
-    monkeypatch.setattr("cuquant._ops.matmul.integer.choose_integer_tiling", lambda *arguments: tiling)
+    force_tiling(monkeypatch, integer, tiling)
     check(device, rng, Int8(), 18 * tiling.tokens + 1, 2 * tiling.rows + 1, 16)
 
 
@@ -347,7 +349,7 @@ def test_every_size_has_a_tiling_that_fits(arch):
     for bits, group_size, tokens in itertools.product((4, 8), (None, 32, 128, 512), (1, 9, 17, 33, 130, 4096)):
         codes = IntegerCodes(bits, group_size)
         for rows, depth in itertools.product(sizes, sizes):
-            tiling = choose_integer_tiling(info, codes, tokens, rows, depth)
+            tiling = choose_tiling(info, codes, tokens, rows, depth)
             assert tiling.tokens >= min(tokens, 32)
             assert tiling.all_shared_bytes(codes) <= info.max_shared_bytes
 

@@ -7,6 +7,7 @@ import pytest
 
 import cuquant
 from cuquant import QTensor, formats
+from cuquant._ops.matmul import streaming
 from cuquant._ops.matmul.tilings import choose_tiling, tilings_for
 from cuquant.formats._base import fitting_shape
 from cuquant.formats._feeds import DECODED
@@ -14,6 +15,7 @@ from tests.emulator.gpu import DEVICES
 from tests.support import devices, reference, selection
 from tests.support.compare import BF16, F16, F32, HALVES, assert_rounds_from, assert_same
 from tests.support.feeds import TUNED, feed_of
+from tests.support.linear_plans import force_tiling
 from tests.support.samples import VARIANTS, int4_weight, normal, quantized, small_integers
 
 LAYERS = [(4096, 4096), (28672, 4096), (4096, 14336), (8192, 28672), (1024, 4096), (1408, 2048), (50257, 768)]
@@ -51,10 +53,6 @@ def check(device, x, w, feed):
     assert_rounds_from(device.get(out), *expected, F32)
 
 
-def force(monkeypatch, tiling):
-    monkeypatch.setattr("cuquant._ops.matmul.streaming.choose_tiling", lambda *arguments: tiling)
-
-
 def deep(tiling):
     """More stages for each block of a cluster than its pipeline holds, and then part of one."""
     return tiling.columns * tiling.split * (tiling.stages + 1) + 96
@@ -71,7 +69,7 @@ def tuned_shape(format, rows, depth):
 
 @every_tiling(gpu_marks=["sanitize"])
 def test_a_forced_tiling_on_ragged_shapes(device, tiling, rng, monkeypatch):
-    force(monkeypatch, tiling)
+    force_tiling(monkeypatch, streaming, tiling)
     group_size, dtype = (128, 32, 64, 96, None)[sum(tiling) % 5], HALVES[sum(tiling) % 2]
     check_exactly(device, rng, tiling.tokens - 1, tiling.rows + 3, deep(tiling), group_size, dtype)
     check_exactly(device, rng, tiling.tokens, 1, 32, group_size, dtype)  # fewer stages than blocks
@@ -90,7 +88,7 @@ def test_a_feed_on_ragged_shapes(device, rng, monkeypatch, index, format):
         tiling for tiling in tilings_for(device.info, feed) if (tiling.row_warps, tiling.split) == (row_warps, 1)
     ]
     tiling = tilings[index // 4 % len(tilings)]
-    force(monkeypatch, tiling)
+    force_tiling(monkeypatch, streaming, tiling)
     for tokens, rows, depth in [(tiling.tokens - 3, tiling.rows + 5, deep(tiling) + 64), (1, 1, 64)]:
         w = quantized(rng, format, tuned_shape(format, rows, depth), dtype)
         check(device, normal(rng, (tokens, w.shape[1]), dtype), w, feed.name)

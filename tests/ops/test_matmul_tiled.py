@@ -16,6 +16,7 @@ from tests.ops.test_matmul_streaming import check_exactly, deep, tuned_shape
 from tests.support import linear_checks
 from tests.support.compare import BF16, F16, F32
 from tests.support.feeds import feed_of
+from tests.support.linear_plans import force_tiling, patch_planning
 from tests.support.samples import VARIANTS, int4_weight, normal, quantized
 
 LARGE, MEDIUM, SMALL = (8, 1), (4, 2), (4, 1)
@@ -32,7 +33,7 @@ def force(device, monkeypatch, format, warps, split=1):
         pytest.skip("no tiling fits this card")
     alike = (tiling for tiling in tilings if (tiling.row_warps, tiling.k_warps, tiling.split) == (*warps, split))
     tiling = tilings[0]._replace(row_warps=4, k_warps=1, stages=2) if warps == SMALL else next(alike, tilings[0])
-    monkeypatch.setattr(tiled, "choose_tiling", lambda *arguments: tiling)
+    force_tiling(monkeypatch, tiled, tiling)
     return tiling
 
 
@@ -111,7 +112,7 @@ def test_magnitudes_nans_and_bands(device, rng, monkeypatch):
     check(device, x, w, bias)
 
     # Five batches in bands of two, so that the last band has a block too many for each of two tiles of rows.
-    monkeypatch.setattr(tiled, "_BAND_TOKENS", 128)
+    patch_planning(monkeypatch, tiled, "_BAND_TOKENS", 128)
     check_exactly(device, rng, 300, 257, 32, 128, F16)
     assert device.launches[-1].geometry.blocks == 12
 
@@ -119,7 +120,7 @@ def test_magnitudes_nans_and_bands(device, rng, monkeypatch):
 @on_hopper
 def test_experts_and_the_whole_epilogue(device, rng, monkeypatch):
     force(device, monkeypatch, formats.NF4(), MEDIUM)
-    monkeypatch.setattr(tiled, "_BAND_TOKENS", 192)
+    patch_planning(monkeypatch, tiled, "_BAND_TOKENS", 192)
     x, w = normal(rng, (70, 320), BF16, 0.1), quantized(rng, "nf4", (3, 134, 320))
     experts = rng.choice([0, 2, 3], (70, 2), p=[0.7, 0.25, 0.05]).astype(np.int32)
     arrays = {"experts": experts, "residual": normal(rng, (70, 2, 67), BF16)}

@@ -20,6 +20,7 @@ from tests.emulator.gpu import DEVICES
 from tests.support import devices, linear_checks, reference, selection
 from tests.support import linear_factors as factors
 from tests.support.compare import BF16, F16, F32, FLOATS, assert_same
+from tests.support.linear_plans import patch_planning
 from tests.support.samples import int4_weight, normal, quantized, small_integers
 
 on_hopper = pytest.mark.devices("sm_90", "gpu")
@@ -33,7 +34,7 @@ def gemms(device, monkeypatch):
         pytest.skip("cuBLAS is not installed")
     run = active.gemm
     monkeypatch.setattr(active, "gemm", lambda gemm, stream: (calls.append(gemm), run(gemm, stream)))
-    monkeypatch.setattr(routes, "vendor_slabs", vendor.slabs_of)
+    patch_planning(monkeypatch, routes, "vendor_slabs", vendor.slabs_of)
     monkeypatch.setattr(vendor, "SLAB_BYTES", 36 << 10)
     return calls
 
@@ -156,7 +157,7 @@ def test_what_the_gemm_cannot_take_goes_to_a_kernel(device, rng, gemms, layout):
 
 @pytest.mark.devices("sm_90")
 def test_it_runs_on_the_callers_stream_and_only_where_installed(device, rng, monkeypatch):
-    monkeypatch.setattr(routes, "_LEAST_VENDOR_WORK", 0)
+    patch_planning(monkeypatch, routes, "_LEAST_VENDOR_WORK", 0)
     x, w = normal(rng, (129, 128)), int4_weight(rng, 8, 128)
     with device.gpu.stream(77):
         linear_checks.check(device, x, w)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import cuquant
+from cuquant._ops.matmul import integer
 from cuquant._ops.matmul.integer_tilings import IntegerTiling
 from cuquant.bench import sass
 from cuquant.formats import Int4, Int8
@@ -13,6 +14,7 @@ from tests.emulator import emulated_gpu
 from tests.static.measuring import SECTOR, machine_code, named, sectors_moved
 from tests.static.test_budgets import SIZE, blank_weight, least_for_tiles
 from tests.support.compare import F16
+from tests.support.linear_plans import force_tiling
 
 
 def integer_launch(format, arch, tokens, depth):
@@ -57,6 +59,6 @@ def test_integer_main_loop(format, arch, tokens, monkeypatch, tabulate):
         tabulate(f"integer {format.name} M={tokens}", launch, SECTOR * least, unit, loop="IMMA", weights=weights)
 
     # Fewer turns of the loop remove no conflicts.
-    monkeypatch.setattr("cuquant._ops.matmul.integer.choose_integer_tiling", lambda *arguments: tiling)
+    force_tiling(monkeypatch, integer, tiling)
     shallow, _ = integer_launch(format, arch, tokens, depth // 2)
     assert shallow.counters.bank_conflicts == launch.counters.bank_conflicts

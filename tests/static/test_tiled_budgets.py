@@ -15,6 +15,7 @@ from tests.static.measuring import compiled, named
 from tests.static.test_budgets import SIZE, blank_weight, least_for_tiles
 from tests.support.compare import BF16, F16
 from tests.support.feeds import feed_of
+from tests.support.linear_plans import force_tiling
 
 
 def check_loop(format, dtype, arch, tiling):
@@ -35,7 +36,7 @@ def check_loop(format, dtype, arch, tiling):
 def check_conflicts(format, dtype, arch, tiling, monkeypatch):
     """More turns of the loop add none. Rows of eight blocks start on a 16-byte boundary, as most layers' do."""
     least = max(512, 8 * feed_of(format).block[0])
-    monkeypatch.setattr(tiled, "choose_tiling", lambda *arguments: tiling)
+    force_tiling(monkeypatch, tiled, tiling)
     with emulated_gpu(f"sm_{arch}") as gpu, gpu.counting(), gpu.only_blocks([0]):
         for depth in (least, 2 * least):
             cuquant.linear(gpu.zeros((64, depth), dtype), blank_weight(gpu, format, dtype, (256, depth)))
@@ -62,7 +63,7 @@ def test_row(name, monkeypatch, tabulate):
     format, depth = resolve(name), 1024
     tiling = tiled.tilings_for(DEVICES["sm_90"], feed_of(format))[0]
     check_loop(format, BF16, 90, tiling)
-    monkeypatch.setattr(tiled, "choose_tiling", lambda *arguments: tiling)
+    force_tiling(monkeypatch, tiled, tiling)
     with emulated_gpu("sm_90") as gpu, gpu.counting(), gpu.only_blocks([0]):
         cuquant.linear(gpu.zeros((64, depth), BF16), blank_weight(gpu, format, BF16, (SIZE, depth)))
     (launch,) = gpu.launches

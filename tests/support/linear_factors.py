@@ -4,9 +4,9 @@ import dataclasses
 import functools
 import itertools
 from typing import NamedTuple
-from unittest import mock
 
 import numpy as np
+import pytest
 
 from cuquant import formats
 from cuquant._ops.matmul import portable, streaming, tiled
@@ -19,6 +19,7 @@ from tests.emulator.gpu import DEVICES
 from tests.support import devices, linear_checks
 from tests.support.compare import FLOATS
 from tests.support.feeds import feed_of
+from tests.support.linear_plans import patch_planning
 from tests.support.samples import normal
 
 # The main formats, one for each of their feeds; TQ2_0 has none. NF4's blocks cross the rows of all but one depth.
@@ -60,7 +61,8 @@ class Case(NamedTuple):
         x, w, bias = self.operands(rng, *scales)
         before = len(device.launches)
         choose = tiled.choose_tiling
-        with mock.patch.object(tiled, "choose_tiling", lambda info, *sizes: choose(_with_one_sm(info), *sizes)):
+        with pytest.MonkeyPatch.context() as patches:
+            patch_planning(patches, tiled, "choose_tiling", lambda info, *sizes: choose(_with_one_sm(info), *sizes))
             linear_checks.check(device, x, w, bias, layouts={"x": self.layout})
         if not device.is_host and not device.is_real:
             matmuls = [name for name in device.kernels[before:] if name.startswith("matmul_")]

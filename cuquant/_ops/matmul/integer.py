@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from cuquant._ops.matmul.integer_codes import IntegerCodes, has_integer_codes, integer_codes
-from cuquant._ops.matmul.integer_tilings import IntegerTiling, choose_integer_tiling
+from cuquant._ops.matmul.integer_tilings import IntegerTiling, choose_tiling
 from cuquant._ops.matmul.product import Product, has_aligned_rows
 from cuquant._runtime.arguments import divisor
 from cuquant._runtime.backend import DeviceInfo
@@ -45,7 +45,7 @@ def has_tensor_cores(info: DeviceInfo, product: Product) -> bool:
 def _tiling(info: DeviceInfo, product: Product) -> IntegerTiling | None:
     if not has_tensor_cores(info, product):
         return None
-    return choose_integer_tiling(info, codes_of(product), product.typical_slots, product.rows_in_use, product.depth)
+    return choose_tiling(info, codes_of(product), product.typical_slots, product.rows_in_use, product.depth)
 
 
 def batch_size(info: DeviceInfo, product: Product) -> int:

@@ -87,7 +87,7 @@ def _with_stages(info: DeviceInfo, codes: IntegerCodes, tiling: IntegerTiling) -
 
 @functools.lru_cache(maxsize=256)
 def integer_tilings(info: DeviceInfo, codes: IntegerCodes) -> tuple[IntegerTiling, ...]:
-    """Every tiling that `choose_integer_tiling` can return for this card and weight."""
+    """Every tiling that `choose_tiling` can return for this card and weight."""
     found = []
     for shape in _SHAPES if (codes.group_size or STEP) < STEP else (*_SHAPES, _LARGEST_SHAPE):
         tiling = IntegerTiling(*shape, stages=2, split=1)
@@ -122,5 +122,5 @@ def ranked_integer_tilings(
     return sorted((tiling for tiling in tilings if least <= tiling.tokens <= most), key=estimate)
 
 
-def choose_integer_tiling(info: DeviceInfo, codes: IntegerCodes, tokens: int, rows: int, depth: int) -> IntegerTiling:
+def choose_tiling(info: DeviceInfo, codes: IntegerCodes, tokens: int, rows: int, depth: int) -> IntegerTiling:
     return ranked_integer_tilings(info, codes, tokens, rows, depth)[0]

@@ -57,7 +57,7 @@ def _compute(scratch: Scratch, product: Product) -> None:
             host.multiply_on_host(chunk)
         else:
             chunk = rotated(scratch, chunk, rotation, x_dtype) if rotation else chunk
-            multiply_on_device(call, routing.routed(scratch, chunk))
+            multiply_on_device(scratch, routing.routed(scratch, chunk))
 
 
 def multiply(
@@ -98,7 +98,7 @@ def multiply(
         product, scratch = Product(weight.format, weight.shape, arrays, *operands), Scratch(call)
         for part in x.products(call, product) if isinstance(x, QuantizedX) else (product,):
             if call.device is not None and _is_one_step(part):
-                multiply_on_device(call, part)
+                multiply_on_device(scratch, part)
             else:
                 _compute(scratch, part)
     return call.finish()[0]

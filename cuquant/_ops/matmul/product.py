@@ -76,6 +76,11 @@ class Product(NamedTuple):
         return self.rows * (1 if self.experts is None else min(self.shape[0], self.slots))
 
     @property
+    def token_stride(self) -> int:
+        """Of x, in values."""
+        return (_token_stride(self.x) or 0) // self.x.dtype.itemsize
+
+    @property
     def is_gated(self) -> bool:
         return self.activation == "swiglu"
 
@@ -90,7 +95,6 @@ class Product(NamedTuple):
     def operands(self) -> tuple[Struct, Struct, Struct]:
         """A kernel's `Activations`, slots and `Result`."""
         x, out, bias, residual = self.x, self.out, self.bias, self.residual
-        stride = np.int64((_token_stride(x) or 0) // x.dtype.itemsize)
         slots = Struct("InTurn", (np.int64(self.slots),))
         if self.routing is not None:
             per_token = divisor(self.slots // as_matrix(x.shape)[0])
@@ -105,7 +109,7 @@ class Product(NamedTuple):
             np.int64(self.rows if bias is not None and len(bias.shape) == 2 else 0),
         )
         return (
-            Struct(f"Activations<{CUDA_NAMES[x.dtype]}>", (reads(x), stride)),
+            Struct(f"Activations<{CUDA_NAMES[x.dtype]}>", (reads(x), np.int64(self.token_stride))),
             slots,
             Struct(f"Result<{ACTIVATIONS.get(self.activation or '', 'Identity')}, {', '.join(types)}>", result),
         )

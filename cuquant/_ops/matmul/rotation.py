@@ -14,12 +14,12 @@ from cuquant._runtime.backend import DeviceInfo
 from cuquant._runtime.dtypes import FLOAT16, FLOAT32, DType
 from cuquant._runtime.kernels import Launch
 
-_THREADS, _RUN = 256, 8
+_THREADS = 256
 
 
 def rotated_dtype(info: DeviceInfo, product: Product) -> DType:
     """Rounding the rotation to 16 bits is the price of tensor cores, so it is not paid without them."""
-    return FLOAT32 if product.depth % _RUN or not streaming.takes(info, product) else product.x.dtype
+    return product.x.dtype if streaming.takes(info, product) else FLOAT32
 
 
 def plan_convrot_tokens(x: Array, size: int, out: Array, scales: Array) -> Launch:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from cuquant._ops.matmul import candidates, integer, portable, streaming, tiled, tuning, vendor
+from cuquant._ops.matmul.chunks import Scratch
 from cuquant._ops.matmul.product import Product, Routing
 from cuquant._runtime import backend
 from cuquant._runtime.backend import DeviceInfo
@@ -97,20 +98,13 @@ def _own_launch(call: Call, product: Product) -> Bound | None:
         info, twin = call.info, Product(format, shape, dict(zip(arrays, stored, strict=True)), *parts)
         return None if vendor_slabs(info, twin) is not None else route_of(info, twin).plan(info, twin)
 
-    # A plan lasts only as long as whatever chose it.
-    choosers = (
-        tuning.revision,
-        vendor_slabs,
-        streaming.choose_tiling,  # type: ignore[attr-defined]
-        tiled.choose_tiling,
-        integer.choose_integer_tiling,  # type: ignore[attr-defined]
-    )
     operands = x, out, bias, residual, token_scales, experts, *(routing or (None, None)), *arrays.values()
     assert call.device is not None
-    return prepared((choosers, format, shape, activation, *arrays), operands, call.device, plan)
+    return prepared((tuning.revision, format, shape, activation, *arrays), operands, call.device, plan)
 
 
-def multiply_on_device(call: Call, product: Product) -> None:
+def multiply_on_device(scratch: Scratch, product: Product) -> None:
+    call = scratch.call
     if (launch := _own_launch(call, product)) is not None:
         call.launch(launch)
         return
@@ -118,6 +112,6 @@ def multiply_on_device(call: Call, product: Product) -> None:
     info = call.info
     slabs = vendor_slabs(info, product)
     if slabs is not None and backend.active().has_gemm(call.device):
-        vendor.multiply(call, product, slabs)
+        vendor.multiply(scratch, product, slabs)
     else:
         call.launch(route_of(info, product).plan(info, product))

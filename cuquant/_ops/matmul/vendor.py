@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import weakref
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from cuquant._ops.matmul.chunks import Scratch
 from cuquant._ops.matmul.product import Product
 from cuquant._runtime import backend
 from cuquant._runtime.arguments import Struct, reads, writes
 from cuquant._runtime.array import VECTOR_BYTES, Array
 from cuquant._runtime.backend import DeviceInfo, Gemm, Memory
-from cuquant._runtime.call import Call
 from cuquant._runtime.checks import ceil_div, round_up
 from cuquant._runtime.dtypes import BFLOAT16, FLOAT32, FLOATS, UINT8, DType
 from cuquant._runtime.kernels import Launch
@@ -32,8 +31,6 @@ _SUMMED_ROWS = 4096  # leaves a slab of sums room for hundreds of tokens
 _MAX_INDEX = 2**31 - 1  # the GEMM's sizes are 32-bit
 _RUNS = 4
 _HEADER = "ops/matmul_tiled_slabs.cuh"
-
-_scratches: weakref.WeakKeyDictionary[Call, Array] = weakref.WeakKeyDictionary()
 
 
 class Slabs(NamedTuple):
@@ -64,8 +61,7 @@ def operand_dtype(info: DeviceInfo, product: Product) -> DType:
 
 
 def _token_pitch(product: Product) -> int:
-    x = product.x
-    return product.depth if product.slots == 1 else (x.merged_stride(0, len(x.shape) - 1) or 0) // x.dtype.itemsize
+    return product.depth if product.slots == 1 else product.token_stride
 
 
 def _share(count: int, most: int) -> int:
@@ -179,16 +175,9 @@ def steps(product: Product, slabs: Slabs, scratch: Array) -> Iterator[Launch | G
                 yield _plan_epilogue(product, sums[0], apart, first_token, first_row)
 
 
-def _scratch(call: Call, size: int) -> Array:
-    """A call may come here once for each chunk of its tokens, the largest first."""
-    if call not in _scratches or _scratches[call].size < size:
-        _scratches[call] = call.temporary((size,), UINT8)
-    return _scratches[call]
-
-
-def multiply(call: Call, product: Product, slabs: Slabs) -> None:
-    for step in steps(product, slabs, _scratch(call, slabs.scratch_bytes)):
+def multiply(scratch: Scratch, product: Product, slabs: Slabs) -> None:
+    for step in steps(product, slabs, scratch.array("slabs", (slabs.scratch_bytes,), UINT8)):
         if isinstance(step, Gemm):
-            backend.active().gemm(step, call.stream)
+            backend.active().gemm(step, scratch.call.stream)
         else:
-            call.launch(step)
+            scratch.call.launch(step)
