@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 from typing import Any
 
 import torch
@@ -32,7 +33,8 @@ def _require_tensors(required: dict[str, Any], **optional: Any) -> None:
 def _chosen(dtype: Any, default: torch.dtype) -> torch.dtype:
     if dtype is None or isinstance(dtype, torch.dtype):
         return default if dtype is None else dtype
-    return getattr(torch, dtype if dtype in ("float32", "float16", "bfloat16") else float_dtype(dtype).name)
+    is_torchs_name = isinstance(dtype, str) and dtype in ("float32", "float16", "bfloat16")  # traceable, unlike NumPy
+    return getattr(torch, dtype if is_torchs_name else float_dtype(dtype).name)
 
 
 def _flattened(w: Any) -> tuple[tuple[list[Tensor], str, list[int]], torch.dtype]:
@@ -118,6 +120,8 @@ def qk_norm_rope(
     dtype: Any = None,
 ) -> tuple[Tensor, Tensor | None]:
     """`cuquant.qk_norm_rope` as a custom op, with no gradient."""
+    if type(positions) is not int and isinstance(positions, numbers.Number):
+        positions = checks.integer(positions, "positions")
     places, offset = (None, positions) if isinstance(positions, (int, torch.SymInt)) else (positions, None)
     _require_tensors({"q": q}, k=k, table=table, q_weight=q_weight, k_weight=k_weight, positions=places)
     rotation = places, offset, checks.flag(interleaved, "interleaved")

@@ -48,7 +48,7 @@ def _keys_of(slots: Sequence[Slot], tensors: Mapping[str, Any], prefix: str) -> 
 def _are_equal(a: Any, b: Any) -> bool:
     if isinstance(a, QTensor) and isinstance(b, QTensor):
         is_alike = (a.format, a.shape, list(a.arrays)) == (b.format, b.shape, list(b.arrays))
-        return is_alike and all(map(_are_equal, a.arrays.values(), b.arrays.values()))
+        return is_alike and all(map(_are_equal, a.to("cpu").arrays.values(), b.to("cpu").arrays.values()))
     if isinstance(a, QTensor) or isinstance(b, QTensor):
         return False
     first, second = (wrap(x.detach().cpu() if isinstance(x, Tensor) else x).numpy() for x in (a, b))
@@ -74,7 +74,7 @@ def _checked(slots: Sequence[Slot], key: str, tensor: Any) -> Any:
 
 
 def _staged(tensor: Any, like: Any) -> Any:
-    """A copy in the model's dtype. A dense one waits on the host, so that the device never holds it twice."""
+    """In the model's dtype. A dense one is not moved yet, so that the model's device never holds it twice."""
     if isinstance(tensor, QTensor):
         return packed_weight(tensor, like)
     if isinstance(tensor, Tensor):
@@ -85,7 +85,8 @@ def _staged(tensor: Any, like: Any) -> Any:
 def _assign(slots: Sequence[Slot], values: Tensor) -> None:
     value = slots[0].value
     if not value.is_meta:
-        value.copy_(values)
+        with torch.inference_mode():  # the only mode in which a model that was built in it can be written
+            value.copy_(values)
     else:
         value = nn.Parameter(values, value.requires_grad) if isinstance(value, nn.Parameter) else values
     for slot in slots:
@@ -109,7 +110,8 @@ def _computed_buffers(model: nn.Module) -> list[tuple[Slot, Tensor | None]]:
         if initialise is not None and all(parameter.is_meta for parameter in module.parameters()):
             try:
                 module._buffers |= {slot.attribute: buffer for slot, buffer in blank.items()}
-                initialise(module)
+                with torch.device("cpu"):  # the default may still be the meta device
+                    initialise(module)
                 filled = {slot: slot.value for slot, own in blank.items() if slot.value is not own or own._version}
             finally:
                 module._buffers |= before

@@ -13,7 +13,8 @@ from cuquant.torch._layouts import layout_of
 
 
 def _as_bytes(array: Tensor) -> Tensor:
-    return array.reshape(-1).view(torch.uint8)
+    """`reshape` would leave a lone element its old stride, which `view` refuses."""
+    return array.contiguous().as_strided((array.numel(),), (1,)).view(torch.uint8)
 
 
 class PackedWeight(nn.Module):
@@ -66,11 +67,12 @@ class PackedWeight(nn.Module):
         """Behind `to`, `half` and the like. A cast passes over bytes, and changes only what the weight decodes to."""
         probe = self.data.new_empty(0, dtype=self.dtype)
         self.dtype, on_bytes = fn(probe).dtype, fn(probe.to(torch.uint8))
-        for name, array in self._buffers.items():
-            if on_bytes.dtype == torch.uint8:
-                self._buffers[name] = fn(_as_bytes(array)).view(array.dtype).view(array.shape)
-            else:  # `Module.type` casts integers too
-                self._buffers[name] = array.to(on_bytes.device)
+        with torch.inference_mode(False):  # or even arrays that stay in place could not be saved for a backward pass
+            for name, array in self._buffers.items():
+                if on_bytes.dtype == torch.uint8:
+                    self._buffers[name] = fn(_as_bytes(array)).view(array.dtype).view(array.shape)
+                else:  # `Module.type` casts integers too
+                    self._buffers[name] = array.to(on_bytes.device)
         return self
 
     def __getstate__(self) -> dict[str, Any]:

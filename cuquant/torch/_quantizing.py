@@ -18,6 +18,9 @@ from cuquant.torch._slots import Slot, obstacle, packed_weight, replace_layers, 
 
 Model = TypeVar("Model")
 
+# nn.MultiheadAttention's, and those from which a parametrization, weight_norm or pruning computes a layer's weight.
+_INDIRECT_WEIGHTS = ("in_proj_weight", "weight.original", "weight.original1", "weight_v", "weight_orig")
+
 
 def _matches(slot: Slot, pattern: str) -> bool:
     return fnmatchcase(f".{slot.path}.", f"*.{pattern}.*")
@@ -33,7 +36,7 @@ def _checked_patterns(skip: Any, groups: Sequence[Sequence[Slot]]) -> list[str]:
     return patterns
 
 
-def _is_dense_by_custom(slots: Sequence[Slot], head: Any) -> bool:
+def _is_dense_by_default(slots: Sequence[Slot], head: Any) -> bool:
     """The layers that `cuquant convert` leaves, and the head that the model itself names."""
     return any(
         not slot.is_linear_weight or slot.module is head or DENSE_IN_SAFETENSORS.search(slot.name) for slot in slots
@@ -61,14 +64,10 @@ def _quantized(slot: Slot, format: Format) -> PackedWeight:
         raise type(error)(f"{slot.name} cannot be quantized: {error}") from None
 
 
-def _unreachable(model: Any) -> list[str]:
-    """Weights that a user would expect to shrink, but that are not a linear layer's own."""
-    return [
-        f"{name} is not the weight of a linear layer"
-        for name, value in model.named_parameters()
-        if name.endswith(("in_proj_weight", "weight.original", "weight.original1", "weight_v", "weight_orig"))
-        or (value.ndim == 3 and "experts" in name)
-    ]
+def _is_unreachable(slot: Slot) -> bool:
+    """Whether a user would expect it to shrink, though it is not a linear layer's own weight."""
+    is_stack = slot.value.ndim == 3 and "experts" in slot.name
+    return isinstance(slot.value, torch.nn.Parameter) and (is_stack or slot.name.endswith(_INDIRECT_WEIGHTS))
 
 
 def quantize_model(model: Model, format: Format | str, *, skip: Iterable[str] | str | None = None) -> Model:
@@ -83,16 +82,16 @@ def quantize_model(model: Model, format: Format | str, *, skip: Iterable[str] | 
     format, groups = resolve(format), tied_slots(model)
     if not format.encodes:
         raise ValueError(f"{format.name} only decodes: use load_model on a checkpoint, or choose another format")
-    patterns = None if skip is None else _checked_patterns(skip, groups)
+    patterns = [] if skip is None else _checked_patterns(skip, groups)
+    groups = [slots for slots in groups if not any(_matches(slot, pattern) for slot in slots for pattern in patterns)]
     head = getattr(model, "get_output_embeddings", lambda: None)()
     chosen = [
         slots
         for slots in groups
-        if any(slot.is_linear_weight for slot in slots)
-        and not (patterns is None and _is_dense_by_custom(slots, head))
-        and not any(_matches(slot, pattern) for slot in slots for pattern in patterns or ())
+        if any(slot.is_linear_weight for slot in slots) and not (skip is None and _is_dense_by_default(slots, head))
     ]
-    left, ready = _unreachable(model), []
+    left = [f"{slot.name} is not the weight of a linear layer" for slot, *_ in groups if _is_unreachable(slot)]
+    ready = []
     with torch.inference_mode(False):  # or the weights could not be saved for a backward pass
         for slots in chosen:
             if reason := _misfit(slots, format):

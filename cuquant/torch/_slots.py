@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from cuquant.formats._qtensor import QTensor
 from cuquant.torch._layers import Embedding, Linear
@@ -73,7 +74,7 @@ def _obstacle(slot: Slot) -> str | None:
     is_usual = slot.is_turned or any(
         kind.forward is own.forward for own in (nn.Linear, nn.Embedding, Linear, Embedding)
     )
-    if not is_usual or getattr(module, "max_norm", None) is not None:
+    if not is_usual or is_parametrized(module) or getattr(module, "max_norm", None) is not None:
         return f"belongs to a {kind.__name__} that computes in its own way"
     if "forward" in vars(module) or any(getattr(module, hooks) for hooks in _HOOKS):
         return "belongs to a layer with hooks, which would be lost"
@@ -96,16 +97,24 @@ def packed_weight(w: QTensor, like: Any) -> PackedWeight:
     return weight if like.device.type == "meta" else weight.to(like.device)
 
 
+def _packed_layer(slot: Slot, weight: PackedWeight) -> nn.Module:
+    """With all that the slot's layer holds but its weight: models keep things of their own on layers."""
+    old = slot.module
+    layer = Linear(weight) if slot.is_linear_weight else Embedding(weight)
+    marks = {key: value for key, value in vars(old).items() if not callable(value)}
+    vars(layer).update(marks | vars(layer))
+    for table in ("_parameters", "_buffers", "_modules"):
+        vars(layer)[table] = {name: value for name, value in vars(old)[table].items() if name != "weight"}
+    layer._non_persistent_buffers_set = old._non_persistent_buffers_set - {"weight"}
+    layer.weight, layer.training = weight.train(old.training), old.training
+    return layer
+
+
 def replace_layers(model: nn.Module, slots: Sequence[Slot], weight: PackedWeight) -> None:
     """For slots that have no `obstacle`, so it cannot fail."""
     layers: dict[int, nn.Module] = {}
     for slot in slots:
-        old = slot.module
-        if id(old) not in layers:
-            layer: Any = Linear(weight, old.bias) if slot.is_linear_weight else Embedding(weight)
-            # Models keep marks of their own on layers, and Conv1D its sizes.
-            marks = {key: value for key, value in vars(old).items() if not callable(value)}
-            vars(layer).update(marks | vars(layer))
-            layers[id(old)] = layer.train(old.training)
+        if id(slot.module) not in layers:
+            layers[id(slot.module)] = _packed_layer(slot, weight)
         parent, _, name = slot.path.rpartition(".")
-        setattr(model.get_submodule(parent), name, layers[id(old)])
+        setattr(model.get_submodule(parent), name, layers[id(slot.module)])

@@ -67,6 +67,20 @@ def test_a_layer_follows_swapped_arrays_and_lets_go_of_the_old(rng):
     assert torch.equal(make_fx(layer)(x * 2)(x), layer(x))
 
 
+def test_a_layer_that_was_cast_in_inference_mode_still_has_an_input_gradient(rng):
+    w, values = weight_and_values(rng, "nvfp4")
+    layer, x = cqt.Linear(w), torch.randn(128, requires_grad=True)
+    with torch.inference_mode():
+        layer.float()
+    assert distance(torch.autograd.grad(layer(x).sum(), x)[0], values.sum(0)) < 1e-5
+
+
+def test_a_lone_scale_may_have_any_stride():
+    data, scales = torch.full((32,), 0xFF, dtype=torch.uint8), torch.arange(5.0)[None][:, 2]  # NF4's last code is 1
+    layer = cqt.Linear(cuquant.QTensor("nf4", (1, 64), data=data, scales=scales)).half()
+    assert layer(torch.ones(64)).tolist() == [128]
+
+
 def test_a_layer_describes_the_decoded_weight(rng):
     layer = cqt.Linear(quantized(rng, "q8_0", (6, 32), BF16))
     weight = layer.weight

@@ -13,7 +13,9 @@ from torch import nn
 import cuquant
 import cuquant.torch as cqt
 from cuquant._cli import main
+from cuquant.torch._loading import _are_equal
 from examples.lora import add_adapters
+from tests.emulator import emulated_gpu
 from tests.peers.torch_support import CONFIGS, compiled, dense_twin, distance, packed_layers, tiny, tokens
 from tests.support.pages import run_examples
 
@@ -71,6 +73,25 @@ def test_what_stays_dense_is_reported():
     x = torch.randn(2, 3, 20)
     with torch.no_grad():  # in which the block would take its fused path
         assert distance(model(x), dense_twin(model)(x)) < 1e-5
+
+
+def test_what_is_skipped_is_not_reported():
+    model = cqt.quantize_model(nn.TransformerEncoderLayer(32, 2, 64), "q8_0", skip="self_attn")
+    assert list(packed_layers(model)) == ["linear1", "linear2"]
+
+
+def test_a_layer_keeps_all_else_that_it_holds():
+    model = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32))
+    old = model[0]
+    old.gain, old.side = nn.Parameter(torch.ones(1)), nn.Dropout().eval()
+    old.register_buffer("counts", torch.ones(1), persistent=False)
+    nn.utils.parametrize.register_parametrization(model[1], "bias", nn.Tanh())
+    with pytest.warns(UserWarning, match="1.weight belongs to a ParametrizedLinear"):
+        cqt.quantize_model(model, "q8_0")
+    assert list(packed_layers(model)) == ["0"]
+    assert all(getattr(model[0], name) is getattr(old, name) for name in ("bias", "gain", "side", "counts"))
+    assert list(model[0].state_dict()) == ["bias", "gain", "weight.data"]
+    assert (model[0].training, old.side.training) == (True, False)
 
 
 def test_an_error_leaves_the_model_as_it_was():
@@ -186,6 +207,24 @@ def test_a_converted_model_comes_back_from_a_gguf_file(tmp_path, name):
     assert (model.lm_head.weight is model.get_input_embeddings().weight) == (name != "llama")
     assert model.lm_head.weight.dtype == torch.float16
     assert distance(model(ids).logits, source(ids).logits) < 0.01
+
+
+@pytest.mark.parametrize("context", [torch.inference_mode, lambda: torch.device("meta")], ids=["inference", "meta"])
+def test_loading_inside_the_block_that_built_the_model(context):
+    source, ids = cqt.quantize_model(tiny("llama"), "q8_0"), tokens()
+    tensors = tensors_of(source)
+    with context():
+        model = tiny("llama")
+        assert cqt.load_model(model, tensors) == ([], [])
+    with torch.no_grad():
+        assert torch.equal(model(ids).logits, source(ids).logits)
+
+
+def test_tied_weights_are_compared_on_a_device_too():
+    w, other = (cuquant.quantize(torch.randn(4, 64).numpy(), "nvfp4") for _ in range(2))
+    with emulated_gpu():
+        assert _are_equal(w.to("cuda"), w)
+        assert not _are_equal(w.to("cuda"), other.to("cuda"))
 
 
 def test_keys_that_do_not_match_are_reported():

@@ -2,6 +2,7 @@
 
 import inspect
 
+import numpy as np
 import pytest
 import torch
 from torch.profiler import profile
@@ -15,6 +16,14 @@ from tests.peers.torch_support import compiled, distance, weight_and_values
 from tests.support.samples import VARIANTS
 
 OPS = ("linear", "dequantize", "embedding", "qk_norm_rope", "rms_norm", "modulate", "rms_modulate", "gate_add")
+SIGNATURES = {
+    "Linear": "w, bias=None",
+    "Embedding": "w",
+    "ColumnParallelLinear": "w, bias=None, *, group=None, gather_output=False",
+    "RowParallelLinear": "w, bias=None, *, group=None, input_is_parallel=True",
+    "quantize_model": "model, format, *, skip=None",
+    "load_model": "model, path",
+}
 OPCHECKS = ("test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic")
 
 
@@ -44,12 +53,22 @@ def calls(rng):
 
 
 def test_the_public_names():
-    layers = ("Linear", "Embedding", "ColumnParallelLinear", "RowParallelLinear")
-    assert sorted(cqt.__all__) == sorted([*OPS, *layers, "quantize_model", "load_model"])
+    assert sorted(cqt.__all__) == sorted([*OPS, *SIGNATURES])
     assert all(getattr(cqt, name).__doc__ for name in cqt.__all__)
     for name in OPS:
         own, plain = (inspect.signature(getattr(module, name)).parameters.values() for module in (cqt, cuquant))
         assert [(p.name, p.kind, p.default) for p in own] == [(p.name, p.kind, p.default) for p in plain][:-1]
+    for name, expected in SIGNATURES.items():
+        parameters = inspect.signature(getattr(cqt, name)).parameters.values()
+        assert str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters])) == f"({expected})"
+
+
+def test_numpys_dtypes_and_integers_are_taken(rng):
+    w, heads, table = weight_and_values(rng)[0], torch.randn(2, 1, 8), cuquant.rope_table(torch.randn(9, 4))
+    for dtype in (np.dtype("float16"), np.float16, "half"):
+        assert cqt.dequantize(w, dtype=dtype).dtype == torch.float16
+    got, expected = (module.qk_norm_rope(heads, None, table, positions=np.int64(3)) for module in (cqt, cuquant))
+    assert torch.equal(got[0], expected[0])
 
 
 def test_every_op_equals_its_namesake_eagerly_and_compiled(rng):
@@ -199,6 +218,7 @@ def test_bad_arguments(rng):
         (lambda: cqt.linear(x.clone().requires_grad_(), hollow), ValueError, "w is on meta but x is on cpu"),
         (lambda: cqt.rms_norm(x, x[0].to("meta")), ValueError, "weight is on meta but x is on cpu"),
         (lambda: cqt.dequantize(w, dtype="int8"), TypeError, "dtype must be float32"),
+        (lambda: cqt.qk_norm_rope(x[None], None, None, positions=True), TypeError, "positions must be an integer"),
         (lambda: cqt.embedding(torch.tensor([24]), w), IndexError, "indices must be"),
     ]:
         with pytest.raises(error, match=message):
