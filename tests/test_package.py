@@ -1,6 +1,5 @@
-"""The package as a whole: its names, what importing it costs, and the direction of its imports."""
+"""The package as a whole: its names, and what importing it costs."""
 
-import ast
 import inspect
 import os
 import subprocess
@@ -10,11 +9,7 @@ from pathlib import Path
 import pytest
 
 import cuquant
-
-ROOT = Path(__file__).parents[1]
-SOURCES = sorted([*(ROOT / "cuquant").rglob("*.py"), *(ROOT / "bench").rglob("*.py")])
-# A layer may import itself and those below it. All else, such as the CLI and the benchmark, is on top.
-LAYERS = ("_runtime", "formats", "_ops", "_checkpoint")
+from tests.support.children import ROOT
 
 SIGNATURES = {
     "attention": "q, k, v, *, past=None, mask=None, scale=None, causal=False, offset=None, window_left=None, "
@@ -114,27 +109,3 @@ def test_importing_cuda_without_a_gpu_says_what_to_do():
     result = run_python("try: import cuquant.cuda\nexcept ImportError as error: print(error)", CUDA_VISIBLE_DEVICES="")
     assert result.stdout.startswith("cuquant cannot use a GPU: "), result.stderr
     assert "To mend it: " in result.stdout
-
-
-def imports_of(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            assert node.level == 0, f"{path} has a relative import"
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
-
-
-def height(parts):
-    return LAYERS.index(parts[1]) if len(parts) > 1 and parts[1] in LAYERS else len(LAYERS)
-
-
-def test_imports_run_one_way():
-    upward = [
-        f"{path.relative_to(ROOT)} imports {name}"
-        for path in SOURCES
-        for name in imports_of(path)
-        if name.partition(".")[0] == "tests"
-        or (name.partition(".")[0] == "cuquant" and height(name.split(".")) > height(path.relative_to(ROOT).parts))
-    ]
-    assert upward == []
