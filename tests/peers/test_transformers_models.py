@@ -7,6 +7,7 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
 from cuquant._cli import main
+from tests.peers.torch_support import distance
 
 SIZES = {"vocab_size": 96, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 4, "initializer_range": 0.08}
@@ -30,10 +31,6 @@ def logits(folder, tokens):
     assert not any(report.values()), report
     with torch.no_grad():
         return model(tokens).logits.float()
-
-
-def distance(a, b):
-    return float((a - b).norm() / b.norm())
 
 
 @pytest.fixture

@@ -30,6 +30,8 @@ def _require_type(got, shape, dtype):
 def assert_same(got, expected, compare="bits"):
     """`compare="values"` lets +0 equal -0. Either way a NaN equals any NaN."""
     _require_type(got, expected.shape, expected.dtype)
+    if got.dtype.kind in "iu":  # float64 would merge those past 2^53
+        return _require(got == expected, got, expected, "values differ")
     a, b = rounded(got, np.float64), rounded(expected, np.float64)
     same = a == b if compare == "values" else (a == b) & (np.signbit(a) == np.signbit(b))
     _require(same | (np.isnan(a) & np.isnan(b)), a, b, "values differ")
@@ -40,5 +42,6 @@ def assert_rounds_from(got, exact, slack, dtype):
     _require_type(got, exact.shape, dtype)
     limits, wide = ml_dtypes.finfo(dtype), rounded(got, np.float64)
     rounding = np.maximum((np.abs(exact) + slack) * float(limits.eps), float(limits.smallest_subnormal)) / 2
-    within = np.abs(wide - exact) <= slack + rounding
+    with np.errstate(invalid="ignore"):  # an infinite value has an infinite bound, which anything would meet
+        within = np.where(np.isinf(exact), wide == exact, np.abs(wide - exact) <= slack + rounding)
     _require(within | (np.isnan(wide) & np.isnan(exact)), wide, exact, "values are outside the error bound")

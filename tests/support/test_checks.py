@@ -31,6 +31,19 @@ def test_the_smallest_difference_is_noticed(got):
         assert_same(got, np.zeros(1, F32))
 
 
+def test_a_difference_between_large_integers_is_noticed():
+    with pytest.raises(AssertionError, match="values differ"):
+        assert_same(np.array([2**60 + 1]), np.array([2**60]))
+
+
+@pytest.mark.parametrize("wrong", [0, -np.inf, np.nan])
+def test_only_infinity_rounds_from_infinity(wrong):
+    exact = np.array([np.inf])
+    assert_rounds_from(exact.astype(F32), exact, 0, F32)
+    with pytest.raises(AssertionError, match="outside the error bound"):
+        assert_rounds_from(np.array([wrong], F32), exact, 0, F32)
+
+
 @pytest.mark.parametrize("wrong", [1 + 2**-7, np.nan, np.inf])
 def test_the_second_nearest_value_is_outside_the_bound(wrong):
     exact = np.array([1 + 2**-9])
