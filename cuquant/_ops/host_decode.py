@@ -69,8 +69,4 @@ def decode_on_host(format: Format, arrays: HostArrays, out: NDArray[Any]) -> Non
     columns = as_matrix(shape)[1]
     granule = columns if columns <= _SLAB_VALUES else format.granule(shape)
     with np.errstate(all="ignore"):
-        if granule <= _SLAB_VALUES:
-            for_each(decode, slabs(out.size, granule, _SLAB_VALUES))
-        else:  # each thread would hold a long row's temporaries
-            for slab in slabs(out.size, granule):
-                decode(slab)
+        for_each(decode, slabs(out.size, granule, _SLAB_VALUES))

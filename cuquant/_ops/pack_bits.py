@@ -20,7 +20,7 @@ from cuquant._runtime.kernels import Launch
 from cuquant._runtime.libraries import wrap
 from cuquant.formats._base import Shape
 from cuquant.formats._bit_packing import HQQ_BITS, Codes, hqq_word, pack_hqq, padded, unpack_hqq
-from cuquant.formats._grouped import integer_among
+from cuquant.formats._sizes import integer_among
 
 LAYOUTS = ("hqq", "low_first", "high_first")
 CODE_DTYPES = (UINT8, INT8, INT32, INT64)

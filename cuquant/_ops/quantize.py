@@ -56,9 +56,9 @@ def quantize(x: Any, format: Format | str) -> QTensor:
     """Encode an array by the rule of the format's home library.
 
     `format` is an object from `cuquant.formats` or a name such as "nf4". The result decodes to `x`'s dtype
-    by default, and has `x`'s library and device. Int8, Int4, NF4, FP4 and NVFP4 also take an array on a device,
-    and give the same bytes there. NaN and infinity are errors on the host. On a device, all the values that
-    share a scale with one decode to NaN: with nested scales, that is 256 blocks.
+    by default, lies on `x`'s device, and holds tensors if `x` is one. Int8, Int4, NF4, FP4 and NVFP4 also take an
+    array on a device, and give the same bytes there. NaN and infinity are errors on the host. On a device, all the
+    values that share a scale with one decode to NaN: with nested scales, that is 256 blocks.
     """
     format = resolve(format)
     if not format.encodes:

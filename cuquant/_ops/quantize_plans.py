@@ -18,12 +18,12 @@ from cuquant._runtime.checks import ceil_div, round_up
 from cuquant._runtime.dtypes import CUDA_NAMES, E4M3, FLOAT32, FLOAT64, FLOATS, DType
 from cuquant._runtime.kernels import Launch
 from cuquant.formats._base import Format, Shape, as_matrix
-from cuquant.formats._blockwise import _NESTED_BLOCKSIZE, FP4, NF4, Blockwise
+from cuquant.formats._blockwise import FP4, NESTED_BLOCKSIZE, NF4, Blockwise
 from cuquant.formats._int4 import Int4
 from cuquant.formats._int8 import Int8
 from cuquant.formats._nvfp4 import NVFP4
 from cuquant.formats._nvfp4_encoders import BLOCK
-from cuquant.formats._tables import DYNAMIC_VALUES
+from cuquant.formats._tables import DYNAMIC_VALUES, ranked_midpoints
 
 _CONVENTIONS = ("modelopt", "comfyui", "compressed-tensors", "torchao")  # as the kernel numbers them
 _ROTATED_VALUES = 1 << 22  # in a slab: 16 MB of float32, which most cards' L2 holds
@@ -32,9 +32,8 @@ _ROTATED_VALUES = 1 << 22  # in a slab: 16 MB of float32, which most cards' L2 h
 @functools.cache
 def _search_table(table: Constants) -> Constants:
     """The midpoints between the sorted entries, then each one's code in the low bits of a float."""
-    ranked = np.argsort(table.values, kind="stable")
-    midpoints = (table.values[ranked[:-1]] + table.values[ranked[1:]]) / np.float32(2)
-    return Constants(f"{table.name}_SEARCH", np.concatenate([midpoints, ranked + 2**23]).astype(np.float32))
+    ranked, midpoints = ranked_midpoints(table.values)
+    return Constants(f"{table.name}_SEARCH", np.concatenate([midpoints, ranked + np.float32(2**23)]))
 
 
 def _plan_nearest(x: Array, table: Constants, blocksize: int, data: Array, scales: Array) -> Launch:
@@ -54,7 +53,7 @@ def _blockwise(format: Blockwise, x: Array, arrays: Mapping[str, Array], allocat
         yield Launch(header, "sum_scales", (reads(scales), count, writes(partials)), blocks, THREADS)
         arguments = (writes(scales), count, reads(partials), writes(arrays["nested_offset"]))
         yield Launch(header, "centre_scales", arguments, blocks, THREADS)
-        yield _plan_nearest(scales, DYNAMIC_VALUES, _NESTED_BLOCKSIZE, arrays["scales"], arrays["nested_scales"])
+        yield _plan_nearest(scales, DYNAMIC_VALUES, NESTED_BLOCKSIZE, arrays["scales"], arrays["nested_scales"])
 
 
 def _row_groups(shape: Shape, size: int | None, scales: Array) -> Groups:

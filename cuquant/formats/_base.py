@@ -8,7 +8,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self, TypeAlias
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -65,6 +65,18 @@ class Stored:
         raise ValueError(f"{name} must have {expected} for a weight of shape {weight_shape} in {format}, got {got}")
 
 
+class IntegerCodes(NamedTuple):
+    """Signed codes with a scale for each group of a row, which int8 activations multiply in integers."""
+
+    bits: int
+    group_size: int | None  # None if a row has one scale
+    unit: float = 1.0  # what code 1 stands for under a stored scale of 1
+
+    def group_length(self, depth: int) -> int:
+        """The columns that share a scale, in all but the last group of a row."""
+        return min(self.group_size or depth, depth)
+
+
 def as_matrix(shape: Shape) -> tuple[int, int]:
     return math.prod(shape[:-1]), shape[-1] if shape else 1
 
@@ -99,12 +111,13 @@ class Format(ABC):
         """Make a weight of random arrays plausible, in place: any scale held as raw bytes becomes a modest number."""
 
     @abstractmethod
-    def decode(self, arrays: HostArrays, shape: Shape, start: int, stop: int) -> Floats:
-        """Values `start` to `stop` of the flattened weight, both multiples of `granule`, from packed arrays."""
-
     def decode_into(self, arrays: HostArrays, shape: Shape, start: int, stop: int, out: Floats) -> None:
-        """`decode`, into a flat packed array. A format overrides this to save the copy."""
-        out[...] = self.decode(arrays, shape, start, stop)
+        """Values `start` to `stop` of the flattened weight, both multiples of `granule`. All arrays are packed."""
+
+    def decode(self, arrays: HostArrays, shape: Shape, start: int, stop: int) -> Floats:
+        out = np.empty(stop - start, np.float32)
+        self.decode_into(arrays, shape, start, stop, out)
+        return out
 
     def granule(self, shape: Shape) -> int:
         """A divisor of the row length."""
@@ -132,6 +145,10 @@ class Format(ABC):
 
     def feed(self, arrays: Mapping[str, Array], shape: Shape, x: DType) -> Feed | None:
         """The streaming matmul's tuned way to read this weight for activations of dtype `x`, if there is one."""
+        return None
+
+    def integer_codes(self) -> IntegerCodes | None:
+        """If set, the decoder also has what `kernels_cu/ops/matmul_integer_codes.cuh` reads."""
         return None
 
     def shard_block(self, shape: Shape) -> tuple[int, int]:

@@ -19,18 +19,17 @@ from cuquant.formats._base import Floats, Format, HostArrays, Shape, Stored, sla
 from cuquant.formats._cuts import Cut, Pieces
 from cuquant.formats._feeds import Feed, by_rows, scale_span
 from cuquant.formats._nibbles import look_up_columns, pack_nibbles, pair_table
-from cuquant.formats._rectangles import DecodedInPlace, scale_groups
-from cuquant.formats._tables import DYNAMIC_VALUES, FP4_VALUES, NF4_VALUES
+from cuquant.formats._rectangles import scale_groups
+from cuquant.formats._tables import DYNAMIC_VALUES, FP4_VALUES, NF4_VALUES, ranked_midpoints
 
 _BLOCKSIZES = tuple(2**power for power in range(5, 13))
-_NESTED_BLOCKSIZE = 256
+NESTED_BLOCKSIZE = 256
 _SMALLEST_DIVISOR = np.float32(1e-38)
 
 
 def _encode_blocks(x: NDArray[Any], table: Floats, blocksize: int) -> tuple[NDArray[np.uint8], Floats]:
     """The nearest code for each value of a flat array, a tie going down, and each block's scale."""
-    ranked = np.argsort(table, kind="stable").astype(np.uint8)
-    midpoints = (table[ranked[:-1]] + table[ranked[1:]]) / np.float32(2)
+    ranked, midpoints = ranked_midpoints(table)
     codes = np.empty(x.size, np.uint8)
     scales = np.empty(ceil_div(x.size, blocksize), np.float32)
     whole = x.size - x.size % blocksize
@@ -53,7 +52,7 @@ def _table(arrays: HostArrays, name: str, default: Constants) -> Floats:
 
 
 @dataclass(frozen=True)
-class Blockwise(DecodedInPlace):
+class Blockwise(Format):
     blocksize: int = 64
     nested: bool = False
 
@@ -79,7 +78,7 @@ class Blockwise(DecodedInPlace):
             "code": Stored((FLOAT32,), (2**self.bits,), optional=True),
         }
         if self.nested:
-            arrays["nested_scales"] = Stored((FLOAT32,), (ceil_div(blocks, _NESTED_BLOCKSIZE),))
+            arrays["nested_scales"] = Stored((FLOAT32,), (ceil_div(blocks, NESTED_BLOCKSIZE),))
             arrays["nested_offset"] = Stored((FLOAT32,), ())
             arrays["nested_code"] = Stored((FLOAT32,), (256,), optional=True)
         return arrays
@@ -91,8 +90,11 @@ class Blockwise(DecodedInPlace):
         if not self.nested:
             return {"data": data, "scales": scales}
         offset = np.array(scales.mean(dtype=np.float64) if scales.size else 0, np.float32)
-        codes, nested_scales = _encode_blocks(scales - offset, DYNAMIC_VALUES.values, _NESTED_BLOCKSIZE)
+        codes, nested_scales = _encode_blocks(scales - offset, DYNAMIC_VALUES.values, NESTED_BLOCKSIZE)
         return {"data": data, "scales": codes, "nested_scales": nested_scales, "nested_offset": offset}
+
+    def granule(self, shape: Shape) -> int:
+        return 1
 
     def decode_into(self, arrays: HostArrays, shape: Shape, start: int, stop: int, out: Floats) -> None:
         data, table = arrays["data"].reshape(-1), _table(arrays, "code", self.table)
@@ -106,7 +108,7 @@ class Blockwise(DecodedInPlace):
     def _scales(self, arrays: HostArrays, first: int, last: int) -> Floats:
         scales = arrays["scales"].reshape(-1)[first:last]
         if self.nested:
-            nested_scales = arrays["nested_scales"].reshape(-1)[np.arange(first, last) // _NESTED_BLOCKSIZE]
+            nested_scales = arrays["nested_scales"].reshape(-1)[np.arange(first, last) // NESTED_BLOCKSIZE]
             scales = _table(arrays, "nested_code", DYNAMIC_VALUES)[scales] * nested_scales
             scales += arrays["nested_offset"].reshape(())
         return scales
@@ -133,7 +135,7 @@ class Blockwise(DecodedInPlace):
 
     def shard(self, cut: Cut) -> tuple[Format, Pieces]:
         cut.require_whole_runs(self.blocksize)
-        if not self.nested or cut.stretch % (self.blocksize * _NESTED_BLOCKSIZE) == 0:
+        if not self.nested or cut.stretch % (self.blocksize * NESTED_BLOCKSIZE) == 0:
             return self, dict.fromkeys(("data", "scales", "nested_scales"), cut.lines)
         # Coding the scales again would change them, so the shard holds them decoded.
         nested = {name: cut.read(name) for name in cut.names if name != "data"}

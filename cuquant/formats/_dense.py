@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import numpy as np
-
 from cuquant._runtime.arguments import Struct, reads, reads_bytes
 from cuquant._runtime.array import Array
 from cuquant._runtime.dtypes import CUDA_NAMES, E4M3, E5M2, FLOATS
@@ -23,8 +21,8 @@ class Dense(Format):
     def granule(self, shape: Shape) -> int:
         return 1
 
-    def decode(self, arrays: HostArrays, shape: Shape, start: int, stop: int) -> Floats:
-        return arrays["data"].reshape(-1)[start:stop].astype(np.float32)
+    def decode_into(self, arrays: HostArrays, shape: Shape, start: int, stop: int, out: Floats) -> None:
+        out[...] = arrays["data"].reshape(-1)[start:stop]
 
     def decoder(self, arrays: Mapping[str, Array], shape: Shape) -> Struct:
         data = arrays["data"]

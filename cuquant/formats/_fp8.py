@@ -6,18 +6,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from cuquant._runtime.arguments import Struct
 from cuquant._runtime.array import Array
-from cuquant._runtime.dtypes import E4M3, E5M2, UINT8, DType, listed
+from cuquant._runtime.dtypes import E4M3, E5M2, UINT8, DType
 from cuquant.formats._base import Floats, Shape
 from cuquant.formats._feeds import Feed, by_rows, scale_span
-from cuquant.formats._rounding import in_own_dtype, rounded
+from cuquant.formats._rounding import in_own_dtype, limits, rounded
 from cuquant.formats._scaled_bytes import WHOLE_ROW, WHOLE_TENSOR, ScaledBytes, Tile
-from cuquant.formats._sizes import group_length
+from cuquant.formats._sizes import group_length, name_among
+from cuquant.formats._tables import values_of_bytes
 
 
 class _Kind(NamedTuple):
@@ -26,12 +26,10 @@ class _Kind(NamedTuple):
     values: Floats
 
 
-def _kind(dtype: DType, largest: int) -> _Kind:
-    with np.errstate(invalid="ignore"):
-        return _Kind(dtype, np.float32(largest), np.arange(256, dtype=np.uint8).view(dtype).astype(np.float32))
-
-
-_KINDS = {"e4m3": _kind(E4M3, 448), "e5m2": _kind(E5M2, 57344)}
+_KINDS = {
+    "e4m3": _Kind(E4M3, np.float32(448), values_of_bytes(E4M3)),
+    "e5m2": _Kind(E5M2, np.float32(57344), values_of_bytes(E5M2)),
+}
 _TILES = {"tensor": WHOLE_TENSOR, "row": WHOLE_ROW}
 
 
@@ -42,7 +40,7 @@ def _comfyui_scale(largest: Floats, top: np.float32, dtype: DType) -> tuple[Floa
 
 def _compressed_tensors_scales(largest: Floats, top: np.float32, dtype: DType) -> tuple[NDArray[Any], NDArray[Any]]:
     scales = (largest / top).astype(dtype)
-    scales[largest == 0] = ml_dtypes.finfo(dtype).eps  # type: ignore[no-untyped-call,unused-ignore]
+    scales[largest == 0] = limits(dtype).eps
     # A subnormal scale can round so far down that it would clip the row's largest values, or lose the row.
     scales.view(f"u{dtype.itemsize}")[scales.astype(np.float32) * top < largest - largest / 16] += 1
     return scales, scales
@@ -67,9 +65,7 @@ class FP8(ScaledBytes):
     name = "fp8"
 
     def __post_init__(self) -> None:
-        if str(self.kind).lower() not in _KINDS:
-            raise ValueError(f"kind must be {listed(list(_KINDS))}, got {self.kind!r}")
-        object.__setattr__(self, "kind", str(self.kind).lower())
+        object.__setattr__(self, "kind", name_among(self.kind, "kind", _KINDS))
         per: Any = self.per
         if isinstance(per, str) and per.lower() in _TILES:
             per = per.lower()

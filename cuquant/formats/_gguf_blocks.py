@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,9 +15,7 @@ from cuquant._runtime.dtypes import UINT8, DType
 from cuquant._runtime.threads import for_each
 from cuquant.formats._base import Floats, Format, HostArrays, Shape, Stored, row_slabs
 from cuquant.formats._feeds import Feed
-from cuquant.formats._gguf_encoders import ENCODERS
-
-Bytes: TypeAlias = NDArray[np.uint8]
+from cuquant.formats._gguf_packing import Bytes
 
 
 class Unpacked(NamedTuple):
@@ -79,6 +77,7 @@ class GGUFBlocks(Format):
     block_bytes: ClassVar[int]
     header: ClassVar[str]
     tuned_feed: ClassVar[str | None] = None
+    encoder: ClassVar[Callable[[Floats], Bytes] | None] = None  # from a row of values to a row of bytes, for each block
     half_offsets: ClassVar[tuple[int, ...]] = (0,)  # where a block has float16 scales
 
     @abstractmethod
@@ -101,14 +100,16 @@ class GGUFBlocks(Format):
 
     @property
     def encodes(self) -> bool:
-        return self.name in ENCODERS
+        return type(self).encoder is not None
 
     def encode(self, x: NDArray[Any]) -> dict[str, NDArray[Any]]:
+        encoder = type(self).encoder
+        assert encoder is not None
         arrays = {"data": np.empty(self.stored(x.shape)["data"].shape, np.uint8)}
         values, blocks = x.reshape(-1, self.block_values), self.blocks(arrays)
 
         def encode_slab(slab: slice) -> None:
-            blocks[slab] = ENCODERS[self.name](values[slab].astype(np.float32))
+            blocks[slab] = encoder(values[slab].astype(np.float32))
 
         for_each(encode_slab, row_slabs(*values.shape))
         return arrays
@@ -120,11 +121,6 @@ class GGUFBlocks(Format):
 
     def granule(self, shape: Shape) -> int:
         return self.block_values
-
-    def decode(self, arrays: HostArrays, shape: Shape, start: int, stop: int) -> Floats:
-        out = np.empty(stop - start, np.float32)
-        self.decode_into(arrays, shape, start, stop, out)
-        return out
 
     def decode_into(self, arrays: HostArrays, shape: Shape, start: int, stop: int, out: Floats) -> None:
         if start == stop:

@@ -5,20 +5,14 @@ The types here follow llama.cpp's rules, one float32 rounding at a time, and so 
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
 from cuquant._runtime.dtypes import E4M3
 from cuquant.formats._base import Floats
-from cuquant.formats._gguf_k_encoders import q2_k, q3_k, q4_k, q5_k, q6_k
 from cuquant.formats._gguf_packing import Bytes, bit_field, halves, join, reciprocal, require_scales_fit
-from cuquant.formats._tables import E2M1_VALUES
+from cuquant.formats._tables import E2M1_MIDPOINTS
 
-_E2M1_MIDPOINTS = (E2M1_VALUES.values[:7] + E2M1_VALUES.values[1:8]) / 2
 _BELOW_HALF = np.nextafter(np.float32(0.5), np.float32(0))
 
 
@@ -37,20 +31,20 @@ def _code_fields(unrounded: Floats, bits: int) -> list[Bytes]:
     return [low] if bits == 4 else [np.packbits(codes & 16, bitorder="little").reshape(-1, 4), low]
 
 
-def _centred(x: Floats, bits: int) -> Bytes:
+def about_zero(x: Floats, bits: int) -> Bytes:
     zero = 2 ** (bits - 1)
     scales = (_at(x, np.abs(x).argmax(axis=1)) + 0) / -zero  # adding 0 turns -0 into 0
     return join(halves(scales, x), *_code_fields(x * reciprocal(scales) + np.float32(zero + 0.5), bits))
 
 
-def _from_least(x: Floats, bits: int) -> Bytes:
+def from_least(x: Floats, bits: int) -> Bytes:
     least = _at(x, x.argmin(axis=1))
     scales = (_largest(x) - least) / np.float32(2**bits - 1)
     unrounded = (x - least) * reciprocal(scales) + np.float32(0.5)
     return join(halves(scales, x), halves(least, x), *_code_fields(unrounded, bits))
 
 
-def _q8_0(x: Floats) -> Bytes:
+def q8_0(x: Floats) -> Bytes:
     scales = _largest(np.abs(x)) / np.float32(127)
     stored, quotients = halves(scales, x), x * reciprocal(scales)
     # Halves go away from zero. Adding a whole half would also carry the float just below one up to 1.
@@ -63,13 +57,13 @@ def _e2m1_codes(x: Floats, magnitudes: Floats, scales: Floats) -> Bytes:
     # No rounding moves a quotient onto a midpoint, because a midpoint times a scale has only a few bits.
     magnitudes /= np.where(scales == 0, np.inf, scales)
     codes = np.zeros(x.shape, np.uint8)
-    for midpoint in _E2M1_MIDPOINTS:
+    for midpoint in E2M1_MIDPOINTS:
         codes += (magnitudes > midpoint).view(np.uint8)
     codes += ((x < 0) & (codes > 0)).view(np.uint8) * np.uint8(8)
     return codes
 
 
-def _mxfp4(x: Floats) -> Bytes:
+def mxfp4(x: Floats) -> Bytes:
     magnitudes = np.abs(x)
     # The logarithm is rounded to float32 first, so a value just below a power of two counts as that power.
     logarithms = np.log2(_largest(magnitudes), dtype=np.float64).astype(np.float32)
@@ -79,7 +73,7 @@ def _mxfp4(x: Floats) -> Bytes:
     return join((exponents + 127).astype(np.uint8), bit_field(codes, bits=4, stride=16))
 
 
-def _nvfp4(x: Floats) -> Bytes:
+def nvfp4(x: Floats) -> Bytes:
     groups = x.reshape(-1, 16)
     magnitudes = np.abs(groups)
     exact = _largest(magnitudes) / 6
@@ -90,23 +84,3 @@ def _nvfp4(x: Floats) -> Bytes:
     scales = np.where(exact < 2**-6, subnormal, np.where(normal < 0x78, normal, 0x7E)).astype(np.uint8)
     codes = _e2m1_codes(groups, magnitudes, scales.view(E4M3).astype(np.float32))
     return join(scales.reshape(-1, 4), bit_field(codes.reshape(x.shape), bits=4, stride=8))
-
-
-def _quietly(encode: Callable[..., Bytes], **options: Any) -> Callable[[Floats], Bytes]:
-    return np.errstate(all="ignore")(functools.partial(encode, **options))
-
-
-ENCODERS: dict[str, Callable[[Floats], Bytes]] = {
-    "q4_0": _quietly(_centred, bits=4),
-    "q4_1": _quietly(_from_least, bits=4),
-    "q5_0": _quietly(_centred, bits=5),
-    "q5_1": _quietly(_from_least, bits=5),
-    "q8_0": _quietly(_q8_0),
-    "gguf_mxfp4": _quietly(_mxfp4),
-    "gguf_nvfp4": _quietly(_nvfp4),
-    "q2_k": _quietly(q2_k),
-    "q3_k": _quietly(q3_k),
-    "q4_k": _quietly(q4_k),
-    "q5_k": _quietly(q5_k),
-    "q6_k": _quietly(q6_k),
-}

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from cuquant._runtime.arguments import Constants
 from cuquant.formats._base import Floats, HostArrays
-from cuquant.formats._gguf_blocks import Bytes, GGUFBlocks, Unpacked, field, half
+from cuquant.formats._gguf_blocks import GGUFBlocks, Unpacked, field, half
+from cuquant.formats._gguf_packing import Bytes
 from cuquant.formats._nibbles import pack_nibbles
 
 Integers: TypeAlias = NDArray[np.integer[Any]]

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from cuquant.formats._base import Floats
-from cuquant.formats._gguf_blocks import Bytes, GGUFBlocks, Unpacked, centred, field, half, joined
+from cuquant.formats._gguf_blocks import GGUFBlocks, Unpacked, centred, field, half, joined
+from cuquant.formats._gguf_k_encoders import q2_k, q3_k, q4_k, q5_k, q6_k
+from cuquant.formats._gguf_packing import Bytes
 
 
 class _KQuant(GGUFBlocks):
@@ -30,6 +32,7 @@ class Q2_K(_KQuant):
     """GGUF's 2-bit codes with a 4-bit scale and minimum for each 16."""
 
     name = "q2_k"
+    encoder = q2_k
     tuned_feed = "Q2_KFeed"
     ggml_type, block_bytes = 10, 84
     half_offsets = (80, 82)
@@ -44,6 +47,7 @@ class Q3_K(_KQuant):
     """GGUF's 3-bit codes with a 6-bit scale for each 16."""
 
     name = "q3_k"
+    encoder = q3_k
     ggml_type, block_bytes = 11, 110
     half_offsets = (108,)
     tuned_feed = "Q3_KFeed"
@@ -59,6 +63,7 @@ class Q4_K(_KQuant):
     """GGUF's 4-bit codes with a 6-bit scale and minimum for each 32."""
 
     name = "q4_k"
+    encoder = q4_k
     tuned_feed = "Q4_KFeed"
     ggml_type, block_bytes = 12, 144
     half_offsets = (0, 2)
@@ -72,6 +77,7 @@ class Q5_K(_KQuant):
     """GGUF's 5-bit codes with a 6-bit scale and minimum for each 32."""
 
     name = "q5_k"
+    encoder = q5_k
     ggml_type, block_bytes = 13, 176
     half_offsets = (0, 2)
     tuned_feed = "Q4_KFeed"
@@ -86,6 +92,7 @@ class Q6_K(_KQuant):
     """GGUF's 6-bit codes with an 8-bit scale for each 16."""
 
     name = "q6_k"
+    encoder = q6_k
     tuned_feed = "Q6_KFeed"
     ggml_type, block_bytes = 14, 210
     half_offsets = (208,)

@@ -10,7 +10,9 @@ import numpy as np
 
 from cuquant._runtime.arguments import Constants
 from cuquant.formats._base import Floats, HostArrays
-from cuquant.formats._gguf_blocks import Bytes, GGUFBlocks, Unpacked, centred, field, half, joined
+from cuquant.formats._gguf_blocks import GGUFBlocks, Unpacked, centred, field, half, joined
+from cuquant.formats._gguf_encoders import mxfp4, nvfp4
+from cuquant.formats._gguf_packing import Bytes
 from cuquant.formats._tables import E2M1_VALUES
 
 _IQ4_VALUES = Constants(
@@ -80,6 +82,7 @@ class GGUF_MXFP4(_LookedUp):
     """GGUF's MXFP4: E2M1 codes with a power of two for each 32."""
 
     name = "gguf_mxfp4"
+    encoder = mxfp4
     tuned_feed = "BlockTableFeed"
     ggml_type, block_values, block_bytes = 39, 32, 17
     table, codes_at = _DOUBLED_E2M1, 1
@@ -97,6 +100,7 @@ class GGUF_NVFP4(_LookedUp):
     """GGUF's NVFP4: E2M1 codes with an unsigned E4M3 scale for each 16, and no global scale."""
 
     name = "gguf_nvfp4"
+    encoder = nvfp4
     ggml_type, block_values, block_bytes = 40, 64, 36
     table, codes_at, span = _DOUBLED_E2M1, 4, 8
 

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from cuquant.formats._gguf_blocks import Bytes, GGUFBlocks, Unpacked, centred, field, half, joined
+from cuquant.formats._gguf_blocks import GGUFBlocks, Unpacked, centred, field, half, joined
+from cuquant.formats._gguf_encoders import about_zero, from_least, q8_0
+from cuquant.formats._gguf_packing import Bytes
 
 
 class _Plain(GGUFBlocks):
@@ -22,6 +25,7 @@ class Q4_0(_Plain):
     """GGUF's 4-bit codes with a float16 scale for each 32."""
 
     name = "q4_0"
+    encoder = partial(about_zero, bits=4)
     tuned_feed = "Q4_0Feed"
     ggml_type, block_values, block_bytes = 2, 32, 18
 
@@ -34,6 +38,7 @@ class Q4_1(_Plain):
     """GGUF's 4-bit codes with a float16 scale and minimum for each 32."""
 
     name = "q4_1"
+    encoder = partial(from_least, bits=4)
     tuned_feed = "Q4_1Feed"
     ggml_type, block_values, block_bytes = 3, 32, 20
     half_offsets = (0, 2)
@@ -47,6 +52,7 @@ class Q5_0(_Plain):
     """GGUF's 5-bit codes with a float16 scale for each 32."""
 
     name = "q5_0"
+    encoder = partial(about_zero, bits=5)
     ggml_type, block_values, block_bytes = 6, 32, 22
     tuned_feed = "Q4_0Feed"
 
@@ -59,6 +65,7 @@ class Q5_1(_Plain):
     """GGUF's 5-bit codes with a float16 scale and minimum for each 32."""
 
     name = "q5_1"
+    encoder = partial(from_least, bits=5)
     ggml_type, block_values, block_bytes = 7, 32, 24
     half_offsets = (0, 2)
     tuned_feed = "Q4_1Feed"
@@ -72,6 +79,7 @@ class Q8_0(_Plain):
     """GGUF's signed bytes with a float16 scale for each 32."""
 
     name = "q8_0"
+    encoder = q8_0
     tuned_feed = "Q8_0Feed"
     ggml_type, block_values, block_bytes = 8, 32, 34
 

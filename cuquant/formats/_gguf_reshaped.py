@@ -37,9 +37,9 @@ class Reshaped(Format):
     def granule(self, shape: Shape) -> int:
         return 1
 
-    def decode(self, arrays: HostArrays, shape: Shape, start: int, stop: int) -> Floats:
+    def decode_into(self, arrays: HostArrays, shape: Shape, start: int, stop: int, out: Floats) -> None:
         first, last = start - start % self.blocks.block_values, round_up(stop, self.blocks.block_values)
-        return self.blocks.decode(arrays, self.blocks_shape(shape), first, last)[start - first : stop - first]
+        out[...] = self.blocks.decode(arrays, self.blocks_shape(shape), first, last)[start - first : stop - first]
 
     def decoder(self, arrays: Mapping[str, Array], shape: Shape) -> Struct:
         return self.blocks.decoder(arrays, self.blocks_shape(shape))
@@ -50,6 +50,3 @@ class Reshaped(Format):
     def shard(self, cut: Cut) -> tuple[Format, Pieces]:
         cut.require_whole_runs(self.blocks.block_values)
         return self, {"data": cut.lines}
-
-    def table_bytes(self) -> int:
-        return self.blocks.table_bytes()

@@ -16,7 +16,8 @@ from cuquant._runtime.dtypes import CUDA_NAMES, FLOATS, INT32, DType
 from cuquant.formats._base import HostArrays, Shape, Stored
 from cuquant.formats._bit_packing import Codes, stream_period, stream_words, unpack_stream
 from cuquant.formats._feeds import Feed
-from cuquant.formats._grouped import Grouped, Scales, integer_among
+from cuquant.formats._grouped import Grouped, Scales
+from cuquant.formats._sizes import integer_among
 from cuquant.formats._walks import Walk, by_row_octets, by_tiles
 
 _AWQ_NIBBLES = np.array([0, 4, 1, 5, 2, 6, 3, 7], np.int32)  # where in a word each of its eight rows lies

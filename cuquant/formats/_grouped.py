@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -15,22 +15,14 @@ from cuquant._runtime import checks
 from cuquant._runtime.arguments import Struct, reads
 from cuquant._runtime.array import Array
 from cuquant._runtime.checks import ceil_div
-from cuquant._runtime.dtypes import listed
 from cuquant.formats._base import Floats, Format, HostArrays, Shape, pieces_by_shape
 from cuquant.formats._bit_packing import Codes
 from cuquant.formats._cuts import Cut, Pieces
 from cuquant.formats._feeds import scale_span
 from cuquant.formats._rectangles import DecodedByRectangles, apply_to_groups, groups_of
-from cuquant.formats._sizes import group_length
+from cuquant.formats._sizes import group_count, group_length, has_runs_within_groups
 
 Scales = NDArray[Any]
-
-
-def integer_among(value: Any, name: str, choices: Sequence[int]) -> int:
-    number = checks.integer(value, name)
-    if number not in choices:
-        raise ValueError(f"{name} must be {listed(choices)}, got {number}")
-    return number
 
 
 class Grouped(DecodedByRectangles):
@@ -58,7 +50,7 @@ class Grouped(DecodedByRectangles):
         """The same in CUDA: see `kernels_cu/formats/grouped.cuh`."""
 
     def groups(self, columns: int) -> int:
-        return 1 if self.group_size is None else ceil_div(columns, self.group_size)
+        return group_count(columns, self.group_size)
 
     def decode_rectangle(self, arrays: HostArrays, shape: Shape, rows: slice, columns: slice, out: Floats) -> None:
         if "g_idx" in arrays:
@@ -106,4 +98,4 @@ class Grouped(DecodedByRectangles):
         return part, pieces_by_shape(self, part, cut)
 
     def has_runs(self, shape: Shape, length: int) -> bool:
-        return shape[-1] % length == 0 and (self.group_size or 0) % length == 0
+        return has_runs_within_groups(shape[-1], self.group_size, length)

@@ -19,9 +19,8 @@ from cuquant.formats._base import Floats, Format, HostArrays, Shape, Stored, as_
 from cuquant.formats._bit_packing import HQQ_BITS, hqq_word, pack_hqq, unpack_hqq
 from cuquant.formats._cuts import Cut, Pieces
 from cuquant.formats._feeds import Feed, scale_span
-from cuquant.formats._grouped import integer_among
 from cuquant.formats._hqq_encoder import Encoder
-from cuquant.formats._sizes import group_length
+from cuquant.formats._sizes import group_length, integer_among
 from cuquant.formats._walks import Walk, by_fields
 
 
@@ -100,11 +99,11 @@ class HQQ(Format):
     def granule(self, shape: Shape) -> int:
         return 1
 
-    def decode(self, arrays: HostArrays, shape: Shape, start: int, stop: int) -> Floats:
+    def decode_into(self, arrays: HostArrays, shape: Shape, start: int, stop: int, out: Floats) -> None:
         values = unpack_hqq(arrays["data"].reshape(-1), self.bits, start, stop).astype(_compute_dtype(arrays))
         values -= self._per_value(arrays["zeros"].reshape(-1), start, stop)
         values *= self._per_value(arrays["scales"].reshape(-1), start, stop)
-        return values.astype(np.float32, copy=False)
+        out[...] = values
 
     def decoder(self, arrays: Mapping[str, Array], shape: Shape) -> Struct:
         data, scale_type = arrays["data"], CUDA_NAMES[_compute_dtype(arrays)]

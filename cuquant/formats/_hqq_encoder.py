@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -12,6 +11,7 @@ from cuquant._runtime.dtypes import DType
 from cuquant._runtime.threads import for_each
 from cuquant.formats._base import Floats, row_slabs
 from cuquant.formats._bit_packing import Codes
+from cuquant.formats._rounding import limits
 
 _MOST_REFINEMENTS = 20
 _SHRINKS_TO_ZERO = 0.17  # up to here, e < e**-0.3 / 10
@@ -40,7 +40,7 @@ class Encoder:
         span = values.max(axis=1, keepdims=True) - low
         multipliers = np.where(span <= 1e-4, 1, np.minimum(1 / span * self._top, 2e4))
         # A narrow group far from 0 would get a zero point that float16 cannot hold, so it takes coarser steps.
-        largest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call,unused-ignore]
+        largest = float(limits(dtype).max)
         multipliers = np.where(np.abs(low * multipliers) > largest, largest / 2 / np.abs(low), multipliers)
         self.multipliers[slab], self.zeros[slab] = multipliers, -low * multipliers
 

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,12 +14,12 @@ from cuquant._runtime.arguments import Struct, reads, reads_bytes
 from cuquant._runtime.array import Array
 from cuquant._runtime.checks import ceil_div
 from cuquant._runtime.dtypes import CUDA_NAMES, FLOATS, INT8, UINT8, DType
-from cuquant.formats._base import Floats, HostArrays, Shape, Stored, as_matrix, row_slabs
+from cuquant.formats._base import Floats, HostArrays, IntegerCodes, Shape, Stored, as_matrix, row_slabs
 from cuquant.formats._feeds import Feed, by_rows, scale_span
 from cuquant.formats._nibbles import look_up_columns, pack_nibbles, pair_table
 from cuquant.formats._rectangles import DecodedByRectangles, apply_to_groups, groups_of, scale_groups
-from cuquant.formats._rounding import rounded
-from cuquant.formats._sizes import group_length
+from cuquant.formats._rounding import limits, rounded
+from cuquant.formats._sizes import group_count, group_length, has_runs_within_groups
 
 _PAIRS = pair_table(np.r_[0:8, -8:0].astype(np.float32), high_first=False)
 
@@ -44,29 +43,26 @@ class Int4(DecodedByRectangles):
     def variants(cls) -> tuple[Self, ...]:
         return tuple(cls(group_size) for group_size in (128, 64, 32, None))
 
-    def _groups(self, columns: int) -> int:
-        return 1 if self.group_size is None else ceil_div(columns, self.group_size)
-
     def stored(self, shape: Shape) -> dict[str, Stored]:
         if not shape:
             raise ValueError("an Int4 weight needs at least one axis, got shape ()")
         *leading, columns = shape
         return {
             "data": Stored((UINT8, INT8), (*leading, ceil_div(columns, 2))),
-            "scales": Stored(FLOATS, (*leading, self._groups(columns))),
+            "scales": Stored(FLOATS, (*leading, group_count(columns, self.group_size))),
         }
 
     def encode(self, x: NDArray[Any]) -> dict[str, NDArray[Any]]:
         rows, columns = as_matrix(x.shape)
         matrix = x.reshape(rows, columns)
         data = np.empty((rows, ceil_div(columns, 2)), np.uint8)
-        scales = np.ones((rows, self._groups(columns)), x.dtype)
+        scales = np.ones((rows, group_count(columns, self.group_size)), x.dtype)
         for slab in row_slabs(rows, columns):
             values = matrix[slab].astype(np.float32)
             largest = np.maximum.reduceat(np.abs(values), np.arange(0, columns, self.group_size or columns), axis=1)
             # The scale and the quotient are both rounded to the weight's dtype.
             scale = (largest / np.float32(7.5)).astype(x.dtype)
-            scale[scale == 0] = ml_dtypes.finfo(x.dtype).eps  # type: ignore[no-untyped-call,unused-ignore]
+            scale[scale == 0] = limits(x.dtype).eps
             apply_to_groups(np.divide, values, scale.astype(np.float32), self.group_size or columns, 0)
             codes = np.clip(np.rint(rounded(values, x.dtype)), -8, 7).astype(np.int8).view(np.uint8) & np.uint8(15)
             data[slab], scales[slab] = pack_nibbles(codes, high_first=False), scale
@@ -82,14 +78,18 @@ class Int4(DecodedByRectangles):
 
     def decoder(self, arrays: Mapping[str, Array], shape: Shape) -> Struct:
         data, scales, columns = arrays["data"], arrays["scales"], shape[-1]
-        fields = (reads_bytes(data), reads(scales), np.int64(ceil_div(columns, 2)), np.int64(self._groups(columns)))
+        sizes = np.int64(ceil_div(columns, 2)), np.int64(group_count(columns, self.group_size))
+        fields = (reads_bytes(data), reads(scales), *sizes)
         return Struct(f"Int4<{self.group_size or 0}, {CUDA_NAMES[scales.dtype]}>", fields, "formats/int4.cuh")
+
+    def integer_codes(self) -> IntegerCodes:
+        return IntegerCodes(4, self.group_size)
 
     def shard_block(self, shape: Shape) -> tuple[int, int]:
         return 1, math.lcm(2, self.group_size or 1)
 
     def has_runs(self, shape: Shape, length: int) -> bool:
-        return shape[-1] % length == 0 and (self.group_size or 0) % length == 0
+        return has_runs_within_groups(shape[-1], self.group_size, length)
 
     def feed(self, arrays: Mapping[str, Array], shape: Shape, x: DType) -> Feed | None:
         return by_rows("NibbleFeed", 4, scale_span(shape[-1], self.group_size))

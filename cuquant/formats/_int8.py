@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,10 +13,10 @@ from cuquant._runtime import checks
 from cuquant._runtime.arguments import Struct
 from cuquant._runtime.array import Array
 from cuquant._runtime.dtypes import FLOAT32, INT8, DType
-from cuquant.formats._base import Floats, HostArrays, Shape, Stored
+from cuquant.formats._base import Floats, HostArrays, IntegerCodes, Shape, Stored
 from cuquant.formats._feeds import Feed, by_rows, scale_span
 from cuquant.formats._rotation import rotate, rotation_size
-from cuquant.formats._rounding import in_own_dtype, rounded
+from cuquant.formats._rounding import in_own_dtype, limits, rounded
 from cuquant.formats._scaled_bytes import WHOLE_ROW, WHOLE_TENSOR, ScaledBytes, Tile
 from cuquant.formats._sizes import group_length
 
@@ -87,7 +86,7 @@ class Int8(_SignedBytes):
             raise ValueError(f"x must stay finite in float32 when it is rotated for {self}, but it overflows")
         scales = np.maximum(largest / _LARGEST_CODE, np.float32(1e-30))
         divisors = scales.astype(dtype)
-        divisors[divisors == 0] = ml_dtypes.finfo(dtype).tiny  # type: ignore[no-untyped-call,unused-ignore]
+        divisors[divisors == 0] = limits(dtype).tiny
         return scales, divisors
 
     def _codes(self, values: Floats, factors: Floats, dtype: DType) -> NDArray[Any]:
@@ -104,6 +103,9 @@ class Int8(_SignedBytes):
 
     def decoder(self, arrays: Mapping[str, Array], shape: Shape) -> Struct:
         return self._struct("Int8<{}>", "formats/int8.cuh", arrays, shape)
+
+    def integer_codes(self) -> IntegerCodes:
+        return IntegerCodes(8, self.group_size)
 
 
 @dataclass(frozen=True)
@@ -140,3 +142,6 @@ class LLMInt8(_SignedBytes):
 
     def decoder(self, arrays: Mapping[str, Array], shape: Shape) -> Struct:
         return self._struct("LLMInt8<{}>", "formats/int8.cuh", arrays, shape)
+
+    def integer_codes(self) -> IntegerCodes:
+        return IntegerCodes(8, None, 1 / 127)

@@ -11,19 +11,20 @@ from numpy.typing import NDArray
 
 from cuquant._runtime.arguments import Struct, reads_bytes
 from cuquant._runtime.array import Array
-from cuquant._runtime.dtypes import E8M0, UINT8, DType, listed
+from cuquant._runtime.dtypes import E8M0, UINT8, DType
 from cuquant._runtime.threads import for_each
 from cuquant.formats._base import Floats, Format, HostArrays, Shape, Stored, slabs
 from cuquant.formats._feeds import Feed, by_rows
-from cuquant.formats._nibbles import look_up_pairs, pack_nibbles, pair_table
+from cuquant.formats._nibbles import look_up_columns, pack_nibbles, pair_table
 from cuquant.formats._nvfp4_encoders import to_e2m1
-from cuquant.formats._tables import E2M1_VALUES
+from cuquant.formats._rectangles import scale_groups
+from cuquant.formats._sizes import name_among
+from cuquant.formats._tables import E2M1_MIDPOINTS, E2M1_VALUES, values_of_bytes
 
 BLOCK = 32
 _BIAS = 127
-_SCALES = np.arange(256, dtype=np.uint8).view(E8M0).astype(np.float32)
+_SCALES = values_of_bytes(E8M0)
 _PAIRS = pair_table(E2M1_VALUES.values, high_first=False)
-_MIDPOINTS = (E2M1_VALUES.values[:7] + E2M1_VALUES.values[1:8]) / 2
 
 
 class _Rule(NamedTuple):
@@ -45,7 +46,7 @@ def _modelopt_exponents(largest: Floats) -> NDArray[Any]:
 
 def _modelopt_codes(values: Floats) -> NDArray[np.uint8]:
     """A tie goes toward zero, and zero counts as negative."""
-    codes: NDArray[np.uint8] = (np.searchsorted(_MIDPOINTS, np.abs(values)) + 8 * (values <= 0)).astype(np.uint8)
+    codes: NDArray[np.uint8] = (np.searchsorted(E2M1_MIDPOINTS, np.abs(values)) + 8 * (values <= 0)).astype(np.uint8)
     return codes
 
 
@@ -71,10 +72,7 @@ class MXFP4(Format):
     name = "mxfp4"
 
     def __post_init__(self) -> None:
-        convention = str(self.convention).lower().replace("_", "-")
-        if convention not in _RULES:
-            raise ValueError(f"convention must be {listed(list(_RULES))}, got {self.convention!r}")
-        object.__setattr__(self, "convention", convention)
+        object.__setattr__(self, "convention", name_among(self.convention, "convention", _RULES))
 
     @classmethod
     def variants(cls) -> tuple[Self, ...]:
@@ -110,11 +108,10 @@ class MXFP4(Format):
     def granule(self, shape: Shape) -> int:
         return BLOCK
 
-    def decode(self, arrays: HostArrays, shape: Shape, start: int, stop: int) -> Floats:
-        blocks = slice(start // BLOCK, stop // BLOCK)
-        values = look_up_pairs(_PAIRS, arrays["data"].reshape(-1, BLOCK // 2)[blocks])
-        values *= _SCALES[arrays["scales"].reshape(-1, 1)[blocks].view(np.uint8)]
-        return values.reshape(-1)
+    def decode_into(self, arrays: HostArrays, shape: Shape, start: int, stop: int, out: Floats) -> None:
+        look_up_columns(_PAIRS, arrays["data"].reshape(-1), slice(start, stop), out)
+        scales = arrays["scales"].reshape(1, -1)[:, start // BLOCK : stop // BLOCK]
+        scale_groups(out[None], _SCALES[scales.view(np.uint8)], BLOCK, start)
 
     def decoder(self, arrays: Mapping[str, Array], shape: Shape) -> Struct:
         fields = (reads_bytes(arrays["data"]), E2M1_VALUES, reads_bytes(arrays["scales"]))

@@ -13,17 +13,18 @@ from numpy.typing import NDArray
 from cuquant._runtime.arguments import Struct, boolean, reads_bytes, scalar
 from cuquant._runtime.array import Array
 from cuquant._runtime.checks import ceil_div, round_up
-from cuquant._runtime.dtypes import E4M3, FLOAT32, UINT8, DType, listed
+from cuquant._runtime.dtypes import E4M3, FLOAT32, UINT8, DType
 from cuquant.formats._base import Floats, Format, HostArrays, Shape, Stored, as_matrix
 from cuquant.formats._cuts import Cut, Pieces
 from cuquant.formats._feeds import Feed, by_rows, scale_span
 from cuquant.formats._nibbles import look_up_columns, pair_table
 from cuquant.formats._nvfp4_encoders import BLOCK, ENCODERS, encode
 from cuquant.formats._rectangles import DecodedByRectangles, scale_groups
-from cuquant.formats._tables import E2M1_VALUES
+from cuquant.formats._sizes import name_among
+from cuquant.formats._tables import E2M1_VALUES, values_of_bytes
 from cuquant.formats._walks import Walk, by_swizzled_rows, in_order
 
-_E4M3_VALUES = np.arange(256, dtype=np.uint8).view(E4M3).astype(np.float32)
+_E4M3_VALUES = values_of_bytes(E4M3)
 _PAIRS = {high_first: pair_table(E2M1_VALUES.values, high_first=high_first) for high_first in (False, True)}
 
 
@@ -148,11 +149,8 @@ class NVFP4(NVFP4Base):
     name = "nvfp4"
 
     def __post_init__(self) -> None:
-        spelled = str(self.convention).lower().replace("_", "-")
-        convention = "comfyui" if spelled == "comfy" else spelled
-        if convention not in _LAYOUTS:
-            raise ValueError(f"convention must be {listed(list(_LAYOUTS))}, got {self.convention!r}")
-        object.__setattr__(self, "convention", convention)
+        convention = "comfyui" if str(self.convention).lower() == "comfy" else self.convention
+        object.__setattr__(self, "convention", name_among(convention, "convention", _LAYOUTS))
 
     @classmethod
     def variants(cls) -> tuple[Self, ...]:

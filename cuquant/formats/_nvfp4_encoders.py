@@ -12,6 +12,7 @@ from cuquant._runtime.dtypes import E4M3, DType
 from cuquant.formats._base import Floats, row_slabs
 from cuquant.formats._nibbles import pack_nibbles
 from cuquant.formats._rounding import in_own_dtype, rounded
+from cuquant.formats._tables import E2M1_MIDPOINTS
 
 BLOCK = 16
 _LARGEST_CODE = np.float32(6)
@@ -63,7 +64,7 @@ def to_e2m1(values: Floats) -> NDArray[np.uint8]:
     """The nearest code, a tie going to the even one. Keeps the sign of zero, and saturates."""
     magnitudes = np.abs(values)
     codes = np.signbit(values).astype(np.uint8) << np.uint8(3)
-    for below, midpoint in enumerate((0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)):
+    for below, midpoint in enumerate(E2M1_MIDPOINTS):
         codes += magnitudes >= midpoint if below % 2 else magnitudes > midpoint
     return codes
 

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -18,10 +17,10 @@ from cuquant._runtime.threads import for_each
 from cuquant.formats._base import Floats, HostArrays, Shape, Stored, as_matrix, row_slabs
 from cuquant.formats._bit_packing import Codes, pack_stream, stream_period, stream_words, unpack_stream
 from cuquant.formats._feeds import Feed, by_rows
-from cuquant.formats._grouped import Grouped, Scales, integer_among
+from cuquant.formats._grouped import Grouped, Scales
 from cuquant.formats._rectangles import apply_to_groups
-from cuquant.formats._rounding import rounded
-from cuquant.formats._sizes import matrix_rows
+from cuquant.formats._rounding import limits, rounded
+from cuquant.formats._sizes import integer_among, matrix_rows
 
 
 @dataclass(frozen=True)
@@ -78,7 +77,7 @@ class PackedInt(Grouped):
             scales = np.where(np.isinf(scales), rounded(high / steps - low / steps, dtype), scales)
             zeros = rounded(-self._middle - rounded(low / scales, dtype), dtype)
             zeros = np.rint(np.clip(np.nan_to_num(zeros), -self._middle, self._middle - 1))
-        scales[scales == 0] = ml_dtypes.finfo(dtype).eps  # type: ignore[no-untyped-call,unused-ignore]
+        scales[scales == 0] = limits(dtype).eps
         return scales, zeros
 
     def encode(self, x: NDArray[Any]) -> dict[str, NDArray[Any]]:

@@ -10,22 +10,10 @@ from cuquant._runtime.checks import ceil_div
 from cuquant.formats._base import Floats, Format, HostArrays, Shape, as_matrix
 
 
-class DecodedInPlace(Format):
-    """A format whose `decode` is its `decode_into`, and which can start and stop anywhere."""
-
+class DecodedByRectangles(Format):
     def granule(self, shape: Shape) -> int:
         return 1
 
-    @abstractmethod
-    def decode_into(self, arrays: HostArrays, shape: Shape, start: int, stop: int, out: Floats) -> None: ...
-
-    def decode(self, arrays: HostArrays, shape: Shape, start: int, stop: int) -> Floats:
-        out = np.empty(stop - start, np.float32)
-        self.decode_into(arrays, shape, start, stop, out)
-        return out
-
-
-class DecodedByRectangles(DecodedInPlace):
     @abstractmethod
     def decode_rectangle(self, arrays: HostArrays, shape: Shape, rows: slice, columns: slice, out: Floats) -> None:
         """Whole rows or part of one, into a packed matrix. Both slices have a start and a stop."""

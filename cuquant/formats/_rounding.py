@@ -4,10 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from cuquant._runtime.dtypes import DType
 from cuquant.formats._base import Floats
+
+
+def limits(dtype: DType) -> Any:
+    """`np.finfo`, for bfloat16 too."""
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call,unused-ignore]
 
 
 def rounded(values: Any, dtype: DType) -> Floats:

@@ -12,12 +12,11 @@ from numpy.typing import NDArray
 
 from cuquant._runtime.arguments import Struct, divisor, reads, reads_bytes
 from cuquant._runtime.array import Array
-from cuquant._runtime.checks import ceil_div
 from cuquant._runtime.dtypes import CUDA_NAMES, FLOATS, DType
 from cuquant._runtime.threads import for_each
 from cuquant.formats._base import Floats, HostArrays, Shape, Stored, as_matrix, row_slabs
 from cuquant.formats._rectangles import DecodedByRectangles, groups_of, scale_groups
-from cuquant.formats._sizes import matrix_rows
+from cuquant.formats._sizes import group_count, has_runs_within_groups, matrix_rows
 
 
 class Tile(NamedTuple):
@@ -27,11 +26,11 @@ class Tile(NamedTuple):
     columns: int | None
 
     def across(self, shape: Shape) -> int:
-        return 1 if self.columns is None else ceil_div(shape[-1], self.columns)
+        return group_count(shape[-1], self.columns)
 
     def down(self, shape: Shape) -> int:
         """In one matrix."""
-        return 1 if self.rows is None else ceil_div(matrix_rows(shape), self.rows)
+        return group_count(matrix_rows(shape), self.rows)
 
     def scales_shape(self, shape: Shape) -> Shape:
         if self.rows is None:
@@ -139,4 +138,4 @@ class ScaledBytes(DecodedByRectangles):
         return self.tile.rows or 1, math.lcm(self.tile.columns or 1, self.granule(shape))
 
     def has_runs(self, shape: Shape, length: int) -> bool:
-        return shape[-1] % length == 0 and (self.tile.columns or 0) % length == 0
+        return has_runs_within_groups(shape[-1], self.tile.columns, length)

@@ -21,11 +21,9 @@ from cuquant.formats._cuts import Cut
 
 def checked_cut(shape: Shape, arrays: Mapping[str, Any], rank: Any, world_size: Any, axis: Any) -> Cut:
     world_size = checks.integer(world_size, "world_size", minimum=1)
-    rank, axis = checks.integer(rank, "rank"), checks.integer(axis, "axis")
+    rank, axis = checks.integer(rank, "rank"), checks.axis(axis, "axis", len(shape))
     if not 0 <= rank < world_size:
         raise ValueError(f"rank must be at least 0 and below world_size, {world_size}, got {rank}")
-    if not -len(shape) <= axis < len(shape):
-        raise ValueError(f"axis must be an axis of a weight of shape {shape}, got {axis}")
     if shape[axis] % world_size:
         raise ValueError(f"world_size must divide axis {axis} of a weight of shape {shape}, got {world_size}")
 
@@ -33,7 +31,7 @@ def checked_cut(shape: Shape, arrays: Mapping[str, Any], rank: Any, world_size: 
         array = wrap(transfer.move(arrays[name], "cpu", wrap(arrays[name]).dtype, as_torch=False))
         return np.ascontiguousarray(array.numpy(), array.dtype).reshape(-1)
 
-    return Cut(shape, axis % len(shape), rank, world_size, tuple(arrays), read)
+    return Cut(shape, axis, rank, world_size, tuple(arrays), read)
 
 
 def _as_lines(packed: Array, lines: int, index: int, count: int) -> Array:

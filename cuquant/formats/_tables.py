@@ -3,9 +3,23 @@
 from __future__ import annotations
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cuquant._runtime.arguments import Constants
+from cuquant._runtime.dtypes import DType
 from cuquant.formats._base import Floats
+
+
+def values_of_bytes(dtype: DType) -> Floats:
+    """What each byte stands for in an 8-bit float type."""
+    with np.errstate(invalid="ignore"):
+        return np.arange(256, dtype=np.uint8).view(dtype).astype(np.float32)
+
+
+def ranked_midpoints(table: Floats) -> tuple[NDArray[np.uint8], Floats]:
+    """The codes in order of value, and the midpoints between their values."""
+    ranked = np.argsort(table, kind="stable").astype(np.uint8)
+    return ranked, (table[ranked[:-1]] + table[ranked[1:]]) / np.float32(2)
 
 
 def _dynamic() -> Floats:
@@ -34,4 +48,5 @@ NF4_VALUES = Constants("NF4_VALUES", np.frombuffer(bytes.fromhex(_NF4_BITS), ">f
 # Code 8 is +0 in bitsandbytes' table, but -0 in E2M1.
 FP4_VALUES = Constants("FP4_VALUES", np.concatenate([_FP4_MAGNITUDES, 0 - _FP4_MAGNITUDES]))
 E2M1_VALUES = Constants("E2M1_VALUES", np.concatenate([_E2M1_MAGNITUDES, -_E2M1_MAGNITUDES]))
+E2M1_MIDPOINTS = ranked_midpoints(_E2M1_MAGNITUDES)[1]
 DYNAMIC_VALUES = Constants("DYNAMIC_VALUES", _dynamic())

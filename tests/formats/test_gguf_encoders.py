@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import pytest
 
-from cuquant.formats._gguf_encoders import ENCODERS
+import cuquant
 from tests.support import vectors
 from tests.support.compare import F32, assert_same
 from tests.support.samples import normal
@@ -15,7 +15,8 @@ gguf = pytest.importorskip("gguf")
 IN_GGUF_PY = ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "gguf_mxfp4"]
 # llama.cpp b9222's RMS error on 131,072 standard normal values.
 K_NORMAL_ERRORS = {"q2_k": 0.297, "q3_k": 0.151, "q4_k": 0.0714, "q5_k": 0.0362, "q6_k": 0.0178}
-every_type = pytest.mark.parametrize("name", ENCODERS)
+ENCODED = [*IN_GGUF_PY, "gguf_nvfp4", *K_NORMAL_ERRORS]
+every_type = pytest.mark.parametrize("name", ENCODED)
 k_types = pytest.mark.parametrize("name", K_NORMAL_ERRORS)
 
 
@@ -26,7 +27,7 @@ def type_of(name):
 def encode(name, x):
     blocks = np.array(x, F32).reshape(-1, gguf.GGML_QUANT_SIZES[type_of(name)][0])
     blocks.flags.writeable = False
-    return ENCODERS[name](blocks)
+    return cuquant.quantize(blocks, name).arrays["data"]
 
 
 def decode(name, data):
@@ -117,7 +118,7 @@ def test_tiny_values_decode_to_small_numbers(rng, name):
         assert np.abs(decode(name, encode(name, x)) - x).max() <= farthest
 
 
-@pytest.mark.parametrize("name", [name for name in ENCODERS if name != "gguf_mxfp4"])
+@pytest.mark.parametrize("name", [name for name in ENCODED if name != "gguf_mxfp4"])
 @pytest.mark.parametrize("values", [[1e9], [-1e9], [3.4e38, -3.3e38]], ids=str)
 def test_a_value_beyond_the_scales_is_refused(rng, name, values):
     x = normal(rng, 1024)

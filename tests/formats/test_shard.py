@@ -119,7 +119,7 @@ def test_strided_arrays_give_a_packed_copy_that_remembers_its_dtypes(device, rng
         ("int4", (-1, 2, 0), ValueError, "rank must be at least 0"),
         ("int4", (0, 0, 0), ValueError, "world_size must be at least 1, got 0"),
         ("int4", (0.0, 2, 0), TypeError, "rank must be an integer"),
-        ("int4", (0, 2, 2), ValueError, r"axis must be an axis of a weight of shape \(8, 256\), got 2"),
+        ("int4", (0, 2, 2), ValueError, "axis must be at least -2 and below 2, the number of axes, got 2"),
         ("int4", (0, 3, 0), ValueError, "world_size must divide axis 0"),
         ("int4", (0, 4, 1), ValueError, "cannot be cut in 4 on axis 1: .* multiple of 128 columns, got 64"),
         ("q4_k", (0, 2, 1), ValueError, "multiple of 256 columns, got 128"),
