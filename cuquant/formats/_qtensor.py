@@ -47,7 +47,7 @@ class Weight:
             is_scalar = expected.is_scalar
             if is_scalar and isinstance(value, numbers.Real) and not isinstance(value, bool):
                 # NaN and infinity are stored values like any other, but a finite number must stay finite.
-                number = checks.finite_number(value, label) if math.isfinite(value) else value
+                number = checks.finite_number(value, label) if isinstance(value, int) or math.isfinite(value) else value
                 value = np.array(number, np.float32)
             array = self.arrays[name] = wrap(value, label)
             expected.check(array, label, format, shape)

@@ -105,6 +105,7 @@ def test_empty(device, rng, rows, columns, swizzled):
         ({"data": np.zeros((4, 16), F32)}, TypeError, "data.*uint8"),
         ({"global_scale": np.ones(2, F32)}, ValueError, "global_scale.*1.*2"),
         ({"global_scale": np.ones(1, F16)}, TypeError, "global_scale.*float16"),
+        ({"global_scale": 10**400}, ValueError, "global_scale must be finite in float32"),
         ({"global_scale": "1"}, TypeError, "global_scale"),
         ({"global_scale": True}, TypeError, "global_scale.*bool"),
         ({"global_scale": None}, ValueError, "global_scale"),
