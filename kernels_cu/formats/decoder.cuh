@@ -10,7 +10,7 @@
 // N is 1, 4 or 8. A run starts at a multiple of N; the format's Python class says whether runs of more
 // than one weight are possible for a given shape. Arrays are contiguous and 16-byte aligned.
 //
-// A decoder whose scales lie apart from its codes also reads them alone:
+// Where a feed or the integer matmul stages the codes and fetches the scales apart, a decoder also has:
 //
 //   LoadedScale, load_scale(at), scaling(loaded_scale, shared)
 #pragma once

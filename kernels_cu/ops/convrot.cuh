@@ -10,10 +10,6 @@
 #pragma once
 #include "ops/embedding.cuh"
 
-struct EveryRow {
-    DEVICE At source(At target) const { return target; }
-};
-
 template <int SIZE, int RUN, int THREADS> struct Hadamard {
     static constexpr int RUNS = 4, HELD = RUNS * RUN;
     static constexpr int QUARTER = (SIZE < 256 ? 256 : SIZE) / RUNS;
@@ -25,8 +21,6 @@ template <int SIZE, int RUN, int THREADS> struct Hadamard {
         const u32 span = threadIdx.x / SPAN_THREADS, thread = threadIdx.x % SPAN_THREADS;
         return (span * RUNS + run) * QUARTER + thread * RUN;
     }
-
-    static DEVICE i64 index_of(int run) { return i64(blockIdx.x) * (THREADS * HELD) + offset_of(run); }
 
     // For each value, the one whose index differs in the bit DISTANCE. The whole block must call this together.
     template <int DISTANCE> static DEVICE void partners(const f32 (&own)[HELD], f32 (&other)[HELD]) {
@@ -67,6 +61,13 @@ template <int SIZE, int RUN, int THREADS> struct Hadamard {
         }
     }
 
+    template <class Out> static DEVICE void store(Out* to, const f32 (&values)[HELD], int run) {
+        f32 of_run[RUN];
+#pragma unroll
+        for (int i = 0; i < RUN; ++i) of_run[i] = values[run * RUN + i];
+        store_floats(to, of_run);
+    }
+
     static constexpr f32 scale(int size = SIZE) { return size == 1 ? 1.0f : 0.5f * scale(size / 4); }
 };
 
@@ -79,14 +80,11 @@ DEVICE void convrot(Decoder decoder, Rows rows, InOrder walk, Out* out) {
     await_earlier_kernels();
 
     At at[RUNS];
-    bool found[RUNS];
-    typename Decoder::template Loaded<RUN> loaded[RUNS];
+    GatheredRun<RUN, Decoder> gathered[RUNS];
 #pragma unroll
     for (int run = 0; run < RUNS; ++run) {
-        at[run] = walk.place(Transform::index_of(run));
-        const At source = walk.holds<RUN>(at[run]) ? rows.source(at[run]) : At{0, -1, 0};
-        found[run] = is_same<Rows, EveryRow> ? walk.holds<RUN>(at[run]) : source.row >= 0;
-        if (found[run]) loaded[run] = decoder.template load<RUN>(source);
+        at[run] = walk.place(i64(blockIdx.x) * (THREADS * Transform::HELD) + Transform::offset_of(run));
+        gathered[run].load(decoder, rows, walk, at[run]);
     }
     decoder.prepare(shared);
     __syncthreads();
@@ -95,18 +93,13 @@ DEVICE void convrot(Decoder decoder, Rows rows, InOrder walk, Out* out) {
 #pragma unroll
     for (int run = 0; run < RUNS; ++run) {
         f32 decoded[RUN];
-#pragma unroll
-        for (f32& value : decoded) value = not_a_number();
-        if (found[run]) decode(decoder, loaded[run], shared, decoded);
+        gathered[run].to_floats(decoder, shared, decoded);
 #pragma unroll
         for (int i = 0; i < RUN; ++i) values[run * RUN + i] = exact_mul(decoded[i], SCALE);
     }
     Transform::transform(values);
 #pragma unroll
     for (int run = 0; run < RUNS; ++run) {
-        f32 rotated[RUN];
-#pragma unroll
-        for (int i = 0; i < RUN; ++i) rotated[i] = values[run * RUN + i];
-        if (walk.holds<RUN>(at[run])) store_floats(out + at[run].index, rotated);
+        if (walk.holds<RUN>(at[run])) Transform::store(out + at[run].index, values, run);
     }
 }

@@ -44,10 +44,7 @@ template <int SIZE, int THREADS> DEVICE void convrot_tokens(const f16* x, u32 de
         Transform::transform(values);
 #pragma unroll
         for (int run = 0; run < RUNS; ++run) {
-            f32 rotated[RUN];
-#pragma unroll
-            for (int i = 0; i < RUN; ++i) rotated[i] = values[run * RUN + i];
-            if (const u32 k = first + Transform::offset_of(run); k < depth) store_floats(out + k, rotated);
+            if (const u32 k = first + Transform::offset_of(run); k < depth) Transform::store(out + k, values, run);
         }
     }
 }

@@ -17,29 +17,45 @@ template <class Index> struct ChosenRows {
     }
 };
 
+struct EveryRow {
+    DEVICE At source(At target) const { return target; }
+};
+
+// One run of the output, from its load to its values.
+template <int RUN, class Decoder> struct GatheredRun {
+    typename Decoder::template Loaded<RUN> loaded;
+    bool found;
+
+    template <class Rows> DEVICE void load(const Decoder& decoder, const Rows& rows, const InOrder& walk, At target) {
+        const At source = walk.holds<RUN>(target) ? rows.source(target) : At{0, -1, 0};
+        found = is_same<Rows, EveryRow> ? walk.holds<RUN>(target) : source.row >= 0;
+        if (found) loaded = decoder.template load<RUN>(source);
+    }
+    DEVICE void to_floats(const Decoder& decoder, const typename Decoder::Shared& shared, f32 (&values)[RUN]) const {
+#pragma unroll
+        for (f32& value : values) value = not_a_number();
+        if (found) decode(decoder, loaded, shared, values);
+    }
+};
+
 template <int RUN, int RUNS, class Decoder, class Index, class Out>
 DEVICE void embedding(Decoder decoder, ChosenRows<Index> chosen, InOrder walk, Out* out) {
     __shared__ typename Decoder::Shared shared;
     await_earlier_kernels();
 
     At at[RUNS];
-    bool found[RUNS];
-    typename Decoder::template Loaded<RUN> loaded[RUNS];
+    GatheredRun<RUN, Decoder> gathered[RUNS];
 #pragma unroll
     for (int run = 0; run < RUNS; ++run) {
         at[run] = walk.locate<RUN, RUNS>(run);
-        const At source = walk.holds<RUN>(at[run]) ? chosen.source(at[run]) : At{0, -1, 0};
-        found[run] = source.row >= 0;
-        if (found[run]) loaded[run] = decoder.template load<RUN>(source);
+        gathered[run].load(decoder, chosen, walk, at[run]);
     }
     decoder.prepare(shared);
     __syncthreads();
 #pragma unroll
     for (int run = 0; run < RUNS; ++run) {
         f32 values[RUN];
-#pragma unroll
-        for (f32& value : values) value = not_a_number();
-        if (found[run]) decode(decoder, loaded[run], shared, values);
+        gathered[run].to_floats(decoder, shared, values);
         if (walk.holds<RUN>(at[run])) store_floats(out + at[run].index, values);
     }
 }

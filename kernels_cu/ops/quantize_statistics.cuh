@@ -23,6 +23,7 @@ struct Tally {
     f64 sum, count;
 };
 
+// `reduce_over_team` would take a stack frame to shuffle these.
 DEVICE Tally tally_of_block(Tally own) {
     __shared__ Tally tallies[QUANTIZE_THREADS];
     tallies[threadIdx.x] = own;
