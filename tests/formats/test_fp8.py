@@ -10,6 +10,7 @@ from cuquant import QTensor
 from cuquant.formats import FP8
 from tests.support import byte_weights, reference, vectors
 from tests.support.compare import BF16, E4M3, E5M2, F16, F32, assert_same, rounded
+from tests.support.decoding import assert_decodes
 from tests.support.devices import ONE_OF_EACH
 from tests.support.samples import normal, random_bytes
 
@@ -71,7 +72,7 @@ def test_every_code_at_extreme_scales(device, kind, dtype):
 def test_ragged_tiles_restart_in_each_matrix(device, rng, shape, tile, scale_dtype, dtype):
     scales = normal(rng, (*shape[:-2], math.ceil(shape[-2] / tile[0]), math.ceil(shape[-1] / tile[1])), scale_dtype)
     w = QTensor(FP8(per=tile), shape, data=random_bytes(rng, *shape), scales=scales)
-    byte_weights.assert_decodes_as_the_reference(device, w, dtype)
+    assert_decodes(device, w, dtype, compare="bits")
 
 
 @pytest.mark.parametrize("per", ["row", (128, 128), (3, 50)], ids=str)

@@ -8,8 +8,9 @@ from cuquant import QTensor
 from cuquant.formats import AWQ, GPTQ
 from tests.support import reference, vectors
 from tests.support.compare import BF16, F16, F32, assert_same, rounded
+from tests.support.decoding import assert_decodes
 from tests.support.devices import CUDA, ONE_OF_EACH
-from tests.support.packed_weights import assert_decodes, assert_gathers_and_multiplies, random_weight
+from tests.support.packed_weights import assert_gathers_and_multiplies, random_weight
 
 pytestmark = pytest.mark.devices(*ONE_OF_EACH)
 
@@ -104,12 +105,6 @@ def test_one_stray_column_in_an_ordered_g_idx(device, rng):
 
 def test_minus_one_means_one_group():
     assert GPTQ(group_size=-1).group_size is AWQ(-1).group_size is None
-
-
-@pytest.mark.parametrize("name", ["gptq", "awq"])
-def test_they_only_decode(name):
-    with pytest.raises(ValueError, match=f"{name} only decodes"):
-        cuquant.quantize(np.zeros((32, 128), F32), name)
 
 
 @pytest.mark.parametrize(

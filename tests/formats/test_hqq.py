@@ -8,8 +8,9 @@ from cuquant import QTensor
 from cuquant.formats import HQQ
 from tests.support import reference, reference_packed, vectors
 from tests.support.compare import BF16, F16, F32, FLOATS, assert_same, rounded
+from tests.support.decoding import assert_decodes
 from tests.support.devices import ONE_OF_EACH
-from tests.support.packed_weights import assert_decodes, random_weight
+from tests.support.packed_weights import random_weight
 from tests.support.samples import normal
 
 LAYERS = [*(f"hqq_{bits}bit_axis{axis}" for bits in (8, 4, 3, 2, 1) for axis in (0, 1)), "hqq_4bit_axis1_asfloat"]

@@ -10,6 +10,7 @@ from cuquant import QTensor
 from cuquant.formats import Int8, LLMInt8
 from tests.support import byte_weights, reference, vectors
 from tests.support.compare import BF16, F16, F32, assert_same, rounded
+from tests.support.decoding import assert_decodes
 from tests.support.devices import ONE_OF_EACH
 from tests.support.samples import normal, random_bytes
 
@@ -83,14 +84,14 @@ def test_a_16_bit_weight_is_divided_in_its_own_dtype():
 )
 def test_groups_of_any_size(device, rng, columns, group_size, scale_dtype, dtype):
     w = random_int8(rng, Int8(group_size), (2, 5, columns), scale_dtype)
-    byte_weights.assert_decodes_as_the_reference(device, w, dtype)
+    assert_decodes(device, w, dtype, compare="bits")
 
 
 @pytest.mark.parametrize("format", [Int8(), LLMInt8()], ids=str)
 def test_every_code_at_extreme_scales(device, format):
     scales = np.array([[1, 1e-45, 1e-40, 0, 3e38, np.inf, np.nan]], F32).T
     data = np.tile(np.arange(-128, 128).astype(np.int8), (len(scales), 1))
-    byte_weights.assert_decodes_as_the_reference(device, QTensor(format, data.shape, data=data, scales=scales))
+    assert_decodes(device, QTensor(format, data.shape, data=data, scales=scales), F32, compare="bits")
 
 
 @pytest.mark.parametrize(
@@ -99,7 +100,7 @@ def test_every_code_at_extreme_scales(device, format):
     ids=str,
 )
 def test_rotation_with_groups_that_cut_across_it(device, rng, format, columns, dtype):
-    byte_weights.assert_decodes_as_the_reference(device, random_int8(rng, format, (3, columns)), dtype)
+    assert_decodes(device, random_int8(rng, format, (3, columns)), dtype, compare="bits")
 
 
 @pytest.mark.devices("sm_90", "gpu")

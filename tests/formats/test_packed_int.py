@@ -8,8 +8,9 @@ from cuquant import QTensor
 from cuquant.formats import PackedInt
 from tests.support import reference, vectors
 from tests.support.compare import BF16, F16, F32, FLOATS, assert_same, rounded
+from tests.support.decoding import assert_decodes
 from tests.support.devices import ONE_OF_EACH
-from tests.support.packed_weights import assert_decodes, assert_gathers_and_multiplies, random_weight
+from tests.support.packed_weights import assert_gathers_and_multiplies, random_weight
 from tests.support.samples import normal
 
 pytestmark = pytest.mark.devices(*ONE_OF_EACH)

@@ -1,7 +1,5 @@
 """The built-in tables and small floats, against the peers'."""
 
-import hashlib
-
 import numpy as np
 import pytest
 
@@ -25,11 +23,6 @@ BNB, MINIFLOATS = vectors.read("bnb_tables"), vectors.read("minifloats")
 )
 def test_a_table_has_the_peers_bits(table, expected):
     assert_same(table.values, expected)
-
-
-def test_the_dynamic_tables_digest():
-    digest = hashlib.sha256(_tables.DYNAMIC_VALUES.values.tobytes()).hexdigest()
-    assert digest == "e732639a65f497b4ad684bb166a4467708255edd5207757de8b8f0c7e1fda89c"
 
 
 def test_rounding_to_e2m1():

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from cuquant._ops.convrot import convrot
+from cuquant import convrot
 from tests.emulator import emulated_gpu
 from tests.support import reference_bytes, vectors
 from tests.support.compare import BF16, F16, F32, ROUNDOFF, assert_rounds_from, assert_same, rounded

@@ -8,6 +8,7 @@ from cuquant import QTensor, formats
 from cuquant.formats._base import fitting_shape
 from tests.support import reference, vectors
 from tests.support.compare import BF16, E4M3, E5M2, F16, F32, FLOATS, assert_same, rounded
+from tests.support.decoding import assert_decodes
 from tests.support.devices import ONE_OF_EACH
 from tests.support.foreign import InterfaceOnly
 from tests.support.layouts import AWKWARD
@@ -16,12 +17,6 @@ from tests.support.samples import VARIANTS, int4_weight, normal, quantized, quan
 
 def kernel_for(format):
     return "convrot" if format.rotation_size() else "dequantize"
-
-
-def check(device, w, dtype, layout="packed"):
-    out = device.out(w.shape, dtype)
-    assert cuquant.dequantize(device.move(w, layout), out=out) is out
-    assert_same(device.get(out), rounded(reference.decode(w), dtype), "values")
 
 
 @pytest.mark.parametrize("name", vectors.WEIGHTS)
@@ -61,7 +56,7 @@ def test_every_variant_in_every_shape_that_it_takes(device, rng, format):
             assert format.name not in ("nf4", "fp4", "codebook8")
             continue
         device.launches.clear()
-        check(device, quantized(rng, format, shape), F32)
+        assert_decodes(device, quantized(rng, format, shape), F32)
         device.assert_launched(*[kernel_for(format)] * (0 not in shape))
 
 
@@ -70,7 +65,7 @@ def test_every_variant_in_every_shape_that_it_takes(device, rng, format):
 def test_every_variant_from_views(device, rng, format):
     w = quantized_near(rng, format, (9, 160))
     for layout in AWKWARD:
-        check(device, w, F32, layout)
+        assert_decodes(device, w, F32, layout=layout)
 
 
 @pytest.mark.parametrize("format", VARIANTS, ids=str)
@@ -90,14 +85,15 @@ def test_nested_scales_round_twice_and_keep_subnormals(device, rng, kind, dtype)
             "nested_offset": offset,
             "nested_code": normal(rng, 256),
         }
-        check(device, QTensor(kind(32, nested=True), (count,), **arrays), dtype)
+        assert_decodes(device, QTensor(kind(32, nested=True), (count,), **arrays), dtype)
     device.assert_launched("dequantize", "dequantize")
 
 
 def test_dividing_by_the_global_scale_is_exact(device, rng):
     arrays = {"data": random_bytes(rng, 16, 128), "scales": np.arange(256, dtype=np.uint8).reshape(16, 16)}
     for global_scale in (3584, 0.3, 3e38, 1e-39, 0):
-        check(device, QTensor(formats.NVFP4("compressed-tensors"), (16, 256), **arrays, global_scale=global_scale), F32)
+        w = QTensor(formats.NVFP4("compressed-tensors"), (16, 256), **arrays, global_scale=global_scale)
+        assert_decodes(device, w, F32)
 
 
 @pytest.mark.parametrize(
@@ -106,14 +102,14 @@ def test_dividing_by_the_global_scale_is_exact(device, rng):
     ids=str,
 )
 def test_int4_groups_of_any_size(device, rng, columns, group_size, scale_dtype, dtype):
-    check(device, int4_weight(rng, 5, columns, group_size, scale_dtype), dtype)
+    assert_decodes(device, int4_weight(rng, 5, columns, group_size, scale_dtype), dtype)
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_int4_extreme_scales(device, dtype):
     scales = rounded(np.array([[1e-45, 1e-40, 6e-8, 0, 60000, 3e38, np.inf, np.nan]], F32).T, dtype)
     data = np.tile(np.arange(256, dtype=np.uint8), (len(scales), 1))
-    check(device, QTensor(formats.Int4(None), (len(scales), 512), data=data, scales=scales), F32)
+    assert_decodes(device, QTensor(formats.Int4(None), (len(scales), 512), data=data, scales=scales), F32)
 
 
 @pytest.mark.devices(*ONE_OF_EACH)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from cuquant._ops.pack_bits import pack_bits, unpack_bits
+from cuquant import pack_bits, unpack_bits
 from tests.support import reference_packed, vectors
 from tests.support.compare import assert_same
 from tests.support.devices import ONE_OF_EACH

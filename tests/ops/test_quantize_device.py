@@ -8,6 +8,7 @@ import cuquant
 from cuquant import formats
 from cuquant._ops import quantize_launch, quantize_plans
 from cuquant._ops.quantize_plans import QUANTIZERS
+from tests.emulator import emulated_gpu
 from tests.support import reference, vectors
 from tests.support.compare import BF16, F16, F32, FLOATS, assert_same
 from tests.support.devices import CUDA
@@ -266,10 +267,7 @@ def test_views_give_the_bytes_of_their_copy(device, rng, layout):
     assert_hosts_bytes(device, normal(rng, (6, 48), F16), formats.Int4(32), layout)
 
 
-@pytest.mark.devices("sm_90")
-def test_everything_is_on_the_arrays_device_and_stream(device, rng):
-    from tests.emulator import emulated_gpu
-
+def test_everything_is_on_the_arrays_device_and_stream(rng):
     with emulated_gpu("sm_90", devices=2) as gpu:
         x = gpu.asarray(normal(rng, (64, 128), F16), device=1)
         with gpu.device(1), gpu.stream(7):

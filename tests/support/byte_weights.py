@@ -2,7 +2,7 @@
 
 import cuquant
 from tests.support import reference, vectors
-from tests.support.compare import F32, FLOATS, assert_same, rounded
+from tests.support.compare import FLOATS, assert_same, rounded
 
 
 def vector(name, format, data="layer.weight", scales="layer.weight_scale"):
@@ -28,9 +28,3 @@ def assert_decodes_as_the_peer(device, w, tensors):
 def assert_encodes_as_the_peer(w, tensors):
     for name, array in cuquant.quantize(tensors["input"], w.format).arrays.items():
         assert_same(array.ravel(), w.arrays[name].ravel())
-
-
-def assert_decodes_as_the_reference(device, w, dtype=F32):
-    out = device.out(w.shape, dtype)
-    cuquant.dequantize(device.move(w), out=out)
-    assert_same(device.get(out), rounded(reference.decode(w), dtype))

@@ -1,10 +1,10 @@
-"""Random weights in the packed integer formats, and the check that their tests share."""
+"""Random weights in the packed integer formats, and a check that their tests share."""
 
 import numpy as np
 
 import cuquant
 from tests.support import reference
-from tests.support.compare import F16, F32, assert_rounds_from, assert_same, rounded
+from tests.support.compare import F16, F32, assert_rounds_from, assert_same
 from tests.support.samples import normal
 
 
@@ -20,13 +20,6 @@ def random_weight(rng, format, shape, dtype=F16, *, shuffled=False):
         else:
             arrays[name] = rng.uniform(-2, 2, stored.shape).astype(kind)
     return cuquant.QTensor(format, shape, dtype=dtype, **arrays)
-
-
-def assert_decodes(device, w, dtype, expected=None, compare="values"):
-    """By default, to the reference's values."""
-    out = device.out(w.shape, dtype)
-    cuquant.dequantize(device.move(w), out=out)
-    assert_same(device.get(out), rounded(reference.decode(w) if expected is None else expected, dtype), compare)
 
 
 def assert_gathers_and_multiplies(device, rng, w):
