@@ -100,7 +100,7 @@ def packed_weight(w: QTensor, like: Any) -> PackedWeight:
 def _packed_layer(slot: Slot, weight: PackedWeight) -> nn.Module:
     """With all that the slot's layer holds but its weight: models keep things of their own on layers."""
     old = slot.module
-    layer = Linear(weight) if slot.is_linear_weight else Embedding(weight)
+    layer: Any = Linear(weight) if slot.is_linear_weight else Embedding(weight)
     marks = {key: value for key, value in vars(old).items() if not callable(value)}
     vars(layer).update(marks | vars(layer))
     for table in ("_parameters", "_buffers", "_modules"):
