@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 import cuquant
 from cuquant._runtime.checks import ceil_div
 from cuquant._runtime.dtypes import FLOAT32, INT8, INT32, UINT8, DType
-from cuquant._runtime.libraries import wrap
+from cuquant.bench import our_calls as ours
 from cuquant.bench import references as exact
 from cuquant.bench import torch_calls as theirs
 from cuquant.bench.operands import COUNTING, NEVER_REPEATING, Sizes, constant, indices, integers, on_grid, uniform
@@ -33,26 +33,6 @@ _SNAKE_TAPS = (0.0020289647, 0.0093894657, -0.025543459, -0.057657383, 0.1285725
 _NF4_VALUES = np.array(NF4().table.values, np.float64)
 
 
-def _empty_cache(k: Any, dtype: Any = "int8") -> Any:
-    return cuquant.KVCache(*k.shape, dtype=dtype, device=wrap(k).device_name)
-
-
-def _cached(q: Any, k: Any, v: Any, *new: Any, int8: bool = True) -> Sequence[Any]:
-    cache = _empty_cache(k, "int8" if int8 else k.dtype)
-    cache.append(k, v)
-    return q, *(new or (None, None)), cache
-
-
-def _attend(q: Any, k: Any, v: Any, cache: Any, out: Any) -> Any:
-    return cuquant.attention(q, k, v, past=cache, out=out)
-
-
-def _refill(cache: Any, k: Any, v: Any) -> Sequence[Any]:
-    cache.reset()  # or repeated calls would overflow it
-    cache.append(k, v)
-    return [stored.arrays[name] for stored in (cache.keys, cache.values) for name in ("data", "scales")]
-
-
 def _int8_cache_bytes(s: Sizes) -> int:
     return int(2 * s.B * s.S * s.G * (s.D + 4))
 
@@ -70,16 +50,17 @@ def _attention() -> Iterator[Recipe]:
         Scales("BTGD", (1, 4608, 24, 128), (1, 256, 8, 128), (1, 131, 2, 72)), exact.attention, theirs.attention,
         flops=lambda s: 4 * s.B * s.G * s.D * s.T * s.T, along="G", roundings=2, memory_bound=False,
     )
+    on_int8_grid = {"k": _INT8_VALUES, "v": _INT8_VALUES}
     decode = partial(
         Recipe, signature="q:B,1,4G,D k:B,S,G,D v:B,S,G,D -> out:B,1,4G,D", reference=exact.attention,
-        in_torch=theirs.attention, prepare=_cached, call=_attend, operands={"k": _INT8_VALUES, "v": _INT8_VALUES},
+        in_torch=theirs.attention, prepare=ours.cached, call=ours.attend, operands=on_int8_grid,
         bytes_read=lambda s: _int8_cache_bytes(s) + 4 * s.B * s.G * s.D * s.itemsize,
         flops=lambda s: 16 * s.B * s.G * s.D * s.S, along="G", roundings=2, memory_bound=False,
     )
     one_sequence = Scales("BSGD", (1, 131072, 8, 128), (1, 2048, 2, 128), (1, 701, 2, 128))
     yield decode("attention int8", scales=one_sequence)
     yield decode("attention int8 batch", scales=Scales("BSGD", (8, 16384, 8, 128), (4, 512, 2, 128), (3, 45, 2, 64)))
-    yield decode("attention decode", scales=one_sequence, prepare=partial(_cached, int8=False), bytes_read=None)
+    yield decode("attention decode", scales=one_sequence, prepare=partial(ours.cached, int8=False), bytes_read=None)
     yield decode(
         "attention hybrid", signature="q:B,T,4G,D k:B,S,G,D v:B,S,G,D new_k:B,T,G,D new_v:B,T,G,D -> out:B,T,4G,D",
         scales=Scales("BTSGD", (1, 256, 16384, 8, 128), (1, 32, 1024, 2, 128), (2, 9, 77, 1, 128)),
@@ -92,7 +73,7 @@ def _attention() -> Iterator[Recipe]:
         Scales("BTGD", (4, 8192, 8, 128), (1, 256, 8, 128), (2, 19, 3, 128)),
         lambda k, v: (*exact.quantize_int8(k), *exact.quantize_int8(v)),
         lambda t, k, v: (*theirs.quantize_int8(t, k), *theirs.quantize_int8(t, v)),
-        prepare=lambda k, v: (_empty_cache(k), k, v), call=_refill, operands={"k": _INT8_VALUES, "v": _INT8_VALUES},
+        prepare=lambda k, v: (ours.empty_cache(k), k, v), call=ours.refill, operands=on_int8_grid,
         results={"keys": INT8, "k_scales": FLOAT32, "values": INT8, "v_scales": FLOAT32},
     )
 
@@ -145,11 +126,6 @@ def _around_attention() -> Iterator[Recipe]:
         )
 
 
-def _group_norm(x: Any, weight: Any, bias: Any, **options: Any) -> Any:
-    groups = x.shape[1] // exact.CHANNELS_PER_GROUP
-    return cuquant.group_norm(x, weight, bias, groups=groups, activation="silu", **options)
-
-
 def _norms() -> Iterator[Recipe]:
     yield Recipe("rms_norm", "x:T,C weight:C -> out:T,C", _TOKENS, exact.rms_norm, theirs.rms_norm)
     indexed = partial(Recipe, scales=_CONDITIONED, operands={"indices": indices("R")})
@@ -171,41 +147,29 @@ def _norms() -> Iterator[Recipe]:
         yield Recipe(
             f"group_norm {name}", "x:N,16G,H,W weight:16G bias:16G -> out:N,16G,H,W", scales,
             partial(exact.group_norm_silu, **options), partial(theirs.group_norm_silu, **options),
-            call=_group_norm, options=options, along="G",
+            call=ours.group_norm, options=options, along="G",
         )
-
-
-def _in_torch(path: str, **options: Any) -> Callable[..., Any]:
-    """The function at this dotted path under `torch`."""
-    names = path.split(".")
-
-    def call(t: Any, *tensors: Any) -> Any:
-        for name in names:
-            t = getattr(t, name)
-        return t(*tensors, **options)
-
-    return call
 
 
 def _elementwise() -> Iterator[Recipe]:
     one, two, positive = "x:T,C -> out:T,C", "x:T,C y:T,C -> out:T,C", uniform(0.5, 4)
-    yield Recipe("add", two, _TOKENS, operator.add, _in_torch("add"))
+    yield Recipe("add", two, _TOKENS, operator.add, theirs.named("add"))
     yield Recipe(
         "add saturating", two, _ODD, operator.add,
         lambda t, x, y: (x + y).clamp(t.finfo(x.dtype).min, t.finfo(x.dtype).max), options={"saturate": True},
     )
-    yield Recipe("subtract", two, _TOKENS, operator.sub, _in_torch("subtract"))
-    yield Recipe("multiply by a row", "x:T,C y:C -> out:T,C", _TOKENS, operator.mul, _in_torch("multiply"))
+    yield Recipe("subtract", two, _TOKENS, operator.sub, theirs.named("subtract"))
+    yield Recipe("multiply by a row", "x:T,C y:C -> out:T,C", _TOKENS, operator.mul, theirs.named("multiply"))
     yield Recipe("multiply by 3", one, _ODD, lambda x: x * 3, lambda t, x: x * 3, prepare=lambda x: (x, 3.0))
-    yield Recipe("divide", two, _TOKENS, operator.truediv, _in_torch("divide"), operands={"y": positive})
+    yield Recipe("divide", two, _TOKENS, operator.truediv, theirs.named("divide"), operands={"y": positive})
     for name in ("exp", "sin", "cos"):
-        yield Recipe(name, one, _TOKENS, getattr(np, name), _in_torch(name))
-    yield Recipe("sqrt", one, _TOKENS, np.sqrt, _in_torch("sqrt"), operands={"x": positive})
-    yield Recipe("relu", one, _ODD, lambda x: np.maximum(x, 0), _in_torch("relu"))
-    yield Recipe("silu", one, _TOKENS, exact.silu, _in_torch("nn.functional.silu"))
-    yield Recipe("gelu", one, _TOKENS, exact.gelu, _in_torch("nn.functional.gelu"))
-    tanh = {"approximate": "tanh"}
-    yield Recipe("gelu tanh", one, _TOKENS, exact.gelu_tanh, _in_torch("nn.functional.gelu", **tanh), options=tanh)
+        yield Recipe(name, one, _TOKENS, getattr(np, name), theirs.named(name))
+    yield Recipe("sqrt", one, _TOKENS, np.sqrt, theirs.named("sqrt"), operands={"x": positive})
+    yield Recipe("relu", one, _ODD, lambda x: np.maximum(x, 0), theirs.named("relu"))
+    yield Recipe("silu", one, _TOKENS, exact.silu, theirs.named("nn.functional.silu"))
+    gelu, tanh = "nn.functional.gelu", {"approximate": "tanh"}
+    yield Recipe("gelu", one, _TOKENS, exact.gelu, theirs.named(gelu))
+    yield Recipe("gelu tanh", one, _TOKENS, exact.gelu_tanh, theirs.named(gelu, **tanh), options=tanh)
     yield Recipe("swiglu", "x:T,2C -> out:T,C", _TOKENS._replace(gpu=(2048, 14336)), exact.swiglu, theirs.swiglu)
 
 
@@ -237,7 +201,8 @@ def _layout() -> Iterator[Recipe]:
 def _reductions() -> Iterator[Recipe]:
     of_rows = partial(Recipe, signature="x:T,C -> out:T", scales=_TALL, options={"axis": 1})
     for name, in_torch in (("sum", "sum"), ("mean", "mean"), ("min", "amin"), ("max", "amax")):
-        yield of_rows(f"{name} rows", reference=partial(getattr(np, name), axis=1), in_torch=_in_torch(in_torch, dim=1))
+        reference = partial(getattr(np, name), axis=1)
+        yield of_rows(f"{name} rows", reference=reference, in_torch=theirs.named(in_torch, dim=1))
     yield of_rows("var rows", reference=lambda x: x.var(1), in_torch=lambda t, x: x.var(1, correction=0))
     yield of_rows("absmax rows", reference=lambda x: np.abs(x).max(1), in_torch=lambda t, x: x.abs().amax(1))
     yield Recipe(
@@ -250,21 +215,12 @@ def _reductions() -> Iterator[Recipe]:
     )
 
 
-def _snake(x: Any, log_alpha: Any, log_beta: Any, up: Any, down: Any, out: Any) -> Any:
-    return cuquant.snake(x, log_alpha, log_beta, up_filter=up, down_filter=down, out=out)
-
-
-def _resize(x: Any, out: Any, axes: tuple[int, int], align_corners: bool) -> Any:
-    size = out.shape[axes[0]], out.shape[axes[1]]
-    return cuquant.resize_bilinear(x, size=size, axes=axes, align_corners=align_corners, out=out)
-
-
 def _conv1d(stride: int, channels: int) -> Recipe:
     """One of the two at the start of Whisper large."""
     return Recipe(
         f"conv1d stride {stride}", f"x:N,C,L weight:O,C,3 bias:O -> out:N,O,L/{stride}",
         Scales("NCOL", (8, channels, 1280, 3000), (1, 128, 256, 1000), (2, 19, 37, 75)),
-        partial(exact.conv1d, stride=stride), _in_torch("nn.functional.conv1d", stride=stride, padding=1),
+        partial(exact.conv1d, stride=stride), theirs.named("nn.functional.conv1d", stride=stride, padding=1),
         options={"stride": stride, "padding": 1}, flops=lambda s: 6 * s.N * s.C * s.O * ceil_div(s.L, stride),
         along="O", memory_bound=False,
     )
@@ -289,33 +245,20 @@ def _signal() -> Iterator[Recipe]:
     yield activation("snake", "x:N,C,L alpha:C beta:C -> out:N,C,L", audio, exact.snake, theirs.snake)
     yield activation(
         "snake filtered", "x:N,C,L alpha:C beta:C up:12 down:12 -> out:N,C,L", audio,
-        exact.filtered_snake, theirs.filtered_snake, call=_snake,
+        exact.filtered_snake, theirs.filtered_snake, call=ours.snake,
     )
     yield Recipe(
         "resize_bilinear", "x:N,C,H,W -> out:N,C,2H,2W",
         Scales("NCHW", (4, 512, 64, 64), (1, 64, 32, 32), (2, 3, 7, 9)),
         partial(exact.resize_bilinear, axes=(2, 3), times=2, align_corners=False),
-        _in_torch("nn.functional.interpolate", scale_factor=2, mode="bilinear"),
-        call=_resize, options={"axes": (2, 3), "align_corners": False}, along="C",
+        theirs.named("nn.functional.interpolate", scale_factor=2, mode="bilinear"),
+        call=ours.resize, options={"axes": (2, 3), "align_corners": False}, along="C",
     )
     yield Recipe(
         "resize_bilinear grid", "x:H,W,C -> out:3H,3W,C", Scales("HWC", (48, 48, 1152), (12, 12, 256), (5, 4, 24)),
         partial(exact.resize_bilinear, axes=(0, 1), times=3, align_corners=True), theirs.resize_positions,
-        call=_resize, options={"axes": (0, 1), "align_corners": True}, along="C",
+        call=ours.resize, options={"axes": (0, 1), "align_corners": True}, along="C",
     )
-
-
-def _quantized(x: Any, format: str) -> Sequence[Any]:
-    arrays = cuquant.quantize(x, format).arrays
-    return arrays["data"], arrays["scales"]
-
-
-def _unpack(packed: Any, out: Any, **options: Any) -> Any:
-    return cuquant.unpack_bits(packed, shape=out.shape, out=out, **options)
-
-
-def _look_up(data: Any, scales: Any, out: Any) -> Any:
-    return cuquant.dequantize_blockwise(data, scales, quant_type="nf4", blocksize=64, shape=out.shape, out=out)
 
 
 def _weights() -> Iterator[Recipe]:
@@ -343,30 +286,30 @@ def _weights() -> Iterator[Recipe]:
         in_torch=lambda t, x: x[:, ::2] | x[:, 1::2] << 4, operands={"codes": integers(0, 16)},
     )
     yield nibbles(
-        "unpack_bits", "packed:T,C/2 -> out:T,C", reference=lambda x: exact.paired(x % 16, x // 16), call=_unpack,
+        "unpack_bits", "packed:T,C/2 -> out:T,C", reference=lambda x: exact.paired(x % 16, x // 16), call=ours.unpack,
         in_torch=lambda t, x: theirs.paired(t, x & 15, x >> 4), operands={"packed": integers(0, 256)},
     )
     yield Recipe(
         "quantize int8", "x:T,C -> data:T,C scales:T,1", _WEIGHT, exact.quantize_int8, theirs.quantize_int8,
-        call=partial(_quantized, format="int8"), operands={"x": _INT8_VALUES},
+        call=partial(ours.quantized, format="int8"), operands={"x": _INT8_VALUES},
         results={"data": INT8, "scales": FLOAT32}, format="int8",
     )
     yield Recipe(
         "quantize int4", "x:T,C -> data:T,C/2 scales:T,C/128", _WEIGHT, exact.quantize_int4, theirs.quantize_int4,
-        call=partial(_quantized, format="int4"), results={"data": UINT8}, format="int4",
+        call=partial(ours.quantized, format="int4"), results={"data": UINT8}, format="int4",
         operands={"x": on_grid([*np.arange(-7.25, 7.5, 0.5), 7.5], 128)},
     )
     yield Recipe(
         "quantize nf4", "x:T,C -> data:T,C/2 scales:T,C/64", _WEIGHT,
         partial(exact.quantize_to_table, table=_NF4_VALUES), theirs.quantize_to_table, torch_table=_NF4_VALUES.copy,
-        call=partial(_quantized, format="nf4"), operands={"x": on_grid(_NF4_VALUES, 64)},
+        call=partial(ours.quantized, format="nf4"), operands={"x": on_grid(_NF4_VALUES, 64)},
         results={"data": UINT8, "scales": FLOAT32}, format="nf4",
     )
     yield Recipe(
         "dequantize_blockwise", "data:T,C/2 absmax:T,C/64 -> out:T,C", _WEIGHT,
         lambda data, scales: exact.times_groups(_NF4_VALUES[exact.paired(data // 16, data % 16)], scales),
-        theirs.look_up, call=_look_up, operands={"data": integers(0, 256), "absmax": uniform(1 / 64, 1 / 8, FLOAT32)},
-        torch_table=_NF4_VALUES.copy, format="nf4",
+        theirs.look_up, call=ours.look_up, torch_table=_NF4_VALUES.copy, format="nf4",
+        operands={"data": integers(0, 256), "absmax": uniform(1 / 64, 1 / 8, FLOAT32)},
     )
     yield Recipe(
         "dequantize_nvfp4", "data:T,C/2 scales:T,C/16 global_scale: -> out:T,C", _WEIGHT, exact.dequantize_nvfp4,

@@ -5,11 +5,24 @@ None copies from the host or synchronises, because they are timed in a CUDA grap
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from cuquant.bench.references import CHANNELS_PER_GROUP, TEMPERATURE
 
 Tensor: TypeAlias = Any
+
+
+def named(path: str, **options: Any) -> Callable[..., Any]:
+    """The function at this dotted path under `torch`."""
+    names = path.split(".")
+
+    def call(t: Any, *tensors: Any) -> Any:
+        for name in names:
+            t = getattr(t, name)
+        return t(*tensors, **options)
+
+    return call
 
 
 def attention(t: Any, q: Tensor, k: Tensor, v: Tensor, *, causal: bool = False) -> Tensor:
