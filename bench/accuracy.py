@@ -28,7 +28,7 @@ def require_close(result: NDArray[Any], reference: NDArray[Any], allowed: float)
         raise WrongResultError(f"the result has shape {result.shape}, not {reference.shape}")
     values, expected = result.astype(np.float64), reference.astype(np.float64)
     require_written(values)
-    error = float(np.abs(values - expected).max() / np.abs(expected).max())
+    error = float(np.abs(values - expected).max() / (np.abs(expected).max() or 1))
     if not error <= allowed:
         raise WrongResultError(f"the error is {error:.1e}, and at most {allowed:.1e} is allowed")
     return error

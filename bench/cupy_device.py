@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -57,8 +57,11 @@ class CupyDevice(BackendDevice):
         self._stream.begin_capture()
         try:
             work()
-        finally:
-            graph = self._stream.end_capture()
+        except BaseException:
+            with suppress(RuntimeError):  # the first error says why the capture is lost
+                self._stream.end_capture()
+            raise
+        graph = self._stream.end_capture()
         return lambda: graph.launch(self._stream)
 
     def time_each(self, work: Work, count: int) -> list[float]:

@@ -32,6 +32,11 @@ def _median_us(samples: Sequence[float]) -> float:
     return rounded(float(np.median(samples)) * 1e6)
 
 
+def spread(samples: Sequence[float]) -> float:
+    low, median, high = np.percentile(samples, (20, 50, 80))
+    return rounded((high - low) / median, 2)
+
+
 class _WithoutEarlyStart:
     """A backend whose launches each wait for the one before to end."""
 
@@ -88,12 +93,11 @@ class Trial:
 
 def _timed(trial: Trial) -> Row:
     samples = trial.time()
-    low, median, high = np.percentile(samples, (20, 50, 80))
-    return {"us": _median_us(samples), "spread": rounded((high - low) / median, 2), "error": rounded(trial.error, 2)}
+    return {"us": _median_us(samples), "spread": spread(samples), "error": rounded(trial.error, 2)}
 
 
 def _launch_costs(case: Case, trial: Trial, device: BackendDevice) -> Row:
-    calls = _EAGER_CALLS if case.launch_bound else min(_EAGER_CALLS, _LONG_EAGER_CALLS)
+    calls = _EAGER_CALLS if case.launch_bound else _LONG_EAGER_CALLS
     costs = {"host_us": _median_us(host_seconds(trial.run_once, calls))}
     if case.launch_bound and kernels.has_hopper_launches(device.info):
         with backend.installed(cast(Backend, _WithoutEarlyStart(backend.active()))):

@@ -17,6 +17,7 @@ from cuquant.bench.inputs import random_bytes
 Work: TypeAlias = Callable[[], object]
 
 _COLD_BYTES = 200_000_000
+_MOST_SETS = 16384  # a tiny case would need millions, and minutes to make them
 # A graph runs for milliseconds, and launching it costs microseconds.
 _GRAPH_BYTES, _GRAPH_LAUNCHES = 8_000_000_000, 512
 _WARM_UP_SECONDS, _SAMPLING_SECONDS = 0.03, 0.2
@@ -104,7 +105,7 @@ class GraphDevice(Device):
 
     def buffer_sets(self, bytes_read: int) -> int:
         # The inputs alone must overflow L2, because streaming stores need not evict them.
-        return max(ceil_div(max(_COLD_BYTES, 4 * self.l2_bytes), bytes_read), 2)
+        return min(max(ceil_div(max(_COLD_BYTES, 4 * self.l2_bytes), bytes_read), 2), _MOST_SETS)
 
     def time_steps(self, steps: Sequence[Work], bytes_moved: int) -> list[float]:
         # Whole rotations, so that the sets stay equally cold from one replay to the next.

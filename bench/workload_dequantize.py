@@ -13,16 +13,7 @@ from numpy.typing import NDArray
 import cuquant
 from cuquant.bench import inputs
 from cuquant.bench.accuracy import WrongResultError, require_close, tolerance
-from cuquant.bench.workloads import (
-    Arrays,
-    Case,
-    Download,
-    Step,
-    checked_rows,
-    decoded_rows,
-    download_rows,
-    format_label,
-)
+from cuquant.bench.workloads import Arrays, Download, Step, WeightCase, checked_rows, decoded_rows, download_rows
 from cuquant.formats._base import Format, HostArrays, Shape
 
 # Of the weight's RMS: four bits leave about 0.1, and two about 0.3.
@@ -30,46 +21,30 @@ _QUANTIZATION_NOISE, _TWO_BIT_NOISE = 0.25, 0.5
 
 
 @dataclass(frozen=True)
-class WeightCase(Case):
+class Conversion(WeightCase):
     """An op between a matrix's values and its stored form."""
 
     format: Format
     shape: tuple[int, int]
 
     @property
-    def variant(self) -> str:
-        return format_label(self.format)
-
-    @property
-    def format_name(self) -> str:
-        return self.format.name
-
-    @property
     def sizes(self) -> str:
         return "x".join(map(str, self.shape))
-
-    @property
-    def _stored_bytes(self) -> int:
-        return inputs.weight_bytes(self.format, self.shape, self.dtype)
 
     @property
     def _dense_bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def _weight(self, arrays: Arrays) -> cuquant.QTensor:
-        stored = {name: arrays[name] for name in self.format.stored(self.shape) if name in arrays}
-        return cuquant.QTensor(self.format, self.shape, dtype=self.dtype, **stored)
-
     def _require_resemblance(self, decoded: NDArray[Any], original: NDArray[Any]) -> None:
         source = original.astype(np.float64)
         noise = np.linalg.norm(decoded.astype(np.float64) - source) / np.linalg.norm(source)
-        bits = 8 * self._stored_bytes / math.prod(self.shape)
+        bits = 8 * self._matrix_bytes / math.prod(self.shape)
         if noise > (_QUANTIZATION_NOISE if bits >= 3 else _TWO_BIT_NOISE):
             raise WrongResultError(f"the result is {noise:.0%} away from the matrix that was quantized")
 
 
 @dataclass(frozen=True)
-class Dequantize(WeightCase):
+class Dequantize(Conversion):
     # The host path is its own reference, so there the weight is a quantized matrix that it must also resemble.
     round_trip: bool = False
     allocates: bool = False  # its result, as the peers on a CPU must
@@ -83,7 +58,7 @@ class Dequantize(WeightCase):
 
     @property
     def bytes_read(self) -> int:
-        return self._stored_bytes
+        return self._matrix_bytes
 
     @property
     def bytes_written(self) -> int:
@@ -92,7 +67,7 @@ class Dequantize(WeightCase):
     def inputs(self) -> HostArrays:
         if self.round_trip:
             return cuquant.quantize(inputs.normal(self.shape, self.dtype), self.format).arrays
-        return inputs.random_weight(self.format, self.shape, self.dtype)
+        return self._random_weight()
 
     def outputs(self) -> dict[str, Shape]:
         return {} if self.allocates else {"out": self.shape}

@@ -13,13 +13,13 @@ import cuquant
 from cuquant._runtime.dtypes import INT32
 from cuquant.bench import inputs
 from cuquant.bench.accuracy import require_close
-from cuquant.bench.workload_dequantize import WeightCase
+from cuquant.bench.workload_dequantize import Conversion
 from cuquant.bench.workloads import Arrays, Download, Step, checked_rows, decoded_rows, download_rows
 from cuquant.formats._base import HostArrays, Shape
 
 
 @dataclass(frozen=True)
-class Quantize(WeightCase):
+class Quantize(Conversion):
     op = "quantize"
 
     @property
@@ -28,7 +28,7 @@ class Quantize(WeightCase):
 
     @property
     def bytes_written(self) -> int:
-        return self._stored_bytes
+        return self._matrix_bytes
 
     def inputs(self) -> HostArrays:
         return {"x": inputs.normal(self.shape, self.dtype)}
@@ -51,18 +51,18 @@ class Quantize(WeightCase):
 
 
 @dataclass(frozen=True)
-class Embedding(WeightCase):
+class Embedding(Conversion):
     """Every row of the weight is taken once, in a random order."""
 
     op = "embedding"
 
     @property
     def bytes_read(self) -> int:
-        return self._stored_bytes + self.shape[0] * INT32.itemsize
+        return self._matrix_bytes + self.shape[0] * INT32.itemsize
 
     def inputs(self) -> HostArrays:
         order = np.random.default_rng(0).permutation(self.shape[0]).astype(INT32)
-        return {"order": order, **inputs.random_weight(self.format, self.shape, self.dtype)}
+        return {"order": order, **self._random_weight()}
 
     def outputs(self) -> dict[str, Shape]:
         return {"out": self.shape}

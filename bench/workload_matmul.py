@@ -16,16 +16,7 @@ from cuquant._runtime.dtypes import FLOAT32
 from cuquant.bench import inputs
 from cuquant.bench.accuracy import require_close, require_written, tolerance
 from cuquant.bench.operands import Sizes, on_grid
-from cuquant.bench.workloads import (
-    DENSE,
-    Arrays,
-    Case,
-    Download,
-    Step,
-    checked_rows,
-    decoded_rows,
-    format_label,
-)
+from cuquant.bench.workloads import DENSE, Arrays, Download, Step, WeightCase, checked_rows, decoded_rows
 from cuquant.formats import Int4, Int8
 from cuquant.formats._base import Format, HostArrays, Shape
 from cuquant.formats._dense import Dense
@@ -34,21 +25,13 @@ _normal = functools.lru_cache(maxsize=2)(inputs.normal)  # neighbouring cases sh
 
 
 @dataclass(frozen=True)
-class Linear(Case):
+class Linear(WeightCase):
     tokens: int
     shape: tuple[int, int]
     format: Format
 
     op = "linear"
     axes = "M x N x K"
-
-    @property
-    def variant(self) -> str:
-        return format_label(self.format)
-
-    @property
-    def format_name(self) -> str:
-        return self.format.name
 
     @property
     def sizes(self) -> str:
@@ -63,16 +46,8 @@ class Linear(Case):
         return self.tokens, self.shape[1]
 
     @property
-    def _weight_shape(self) -> Shape:
-        return self.shape
-
-    @property
     def _x_bytes(self) -> int:
         return math.prod(self._x_shape) * self.dtype.itemsize
-
-    @property
-    def _matrix_bytes(self) -> int:
-        return inputs.weight_bytes(self.format, self.shape, self.dtype)
 
     @property
     def bytes_read(self) -> int:
@@ -82,18 +57,11 @@ class Linear(Case):
     def flops(self) -> int:
         return 2 * math.prod(self.outputs()["out"]) * self.shape[1]
 
-    def _random_weight(self) -> HostArrays:
-        return inputs.random_weight(self.format, self._weight_shape, self.dtype)
-
     def inputs(self) -> HostArrays:
         return {"x": _normal(self._x_shape, self.dtype, 0), **self._random_weight()}
 
     def outputs(self) -> dict[str, Shape]:
         return {"out": (self.tokens, self.shape[0])}
-
-    def _weight(self, arrays: Arrays) -> Any:
-        stored = {name: arrays[name] for name in inputs.weight_layout(self.format, self._weight_shape, self.dtype)}
-        return cuquant.QTensor(self.format, self._weight_shape, dtype=self.dtype, **stored)
 
     def bind(self, arrays: Arrays) -> Step:
         x, w, out = arrays["x"], self._weight(arrays), arrays["out"]
@@ -147,7 +115,8 @@ class Int8Linear(Linear):
 
     def inputs(self) -> HostArrays:
         x = inputs.random_weight(Int8(), self._x_shape, FLOAT32, seed=100)
-        return {"x": x["data"], "x_scales": x["scales"], **self._random_weight()}
+        # Values of about 1, like any other x: larger ones would overflow a float16 result.
+        return {"x": x["data"], "x_scales": x["scales"] / 8, **self._random_weight()}
 
     def bind(self, arrays: Arrays) -> Step:
         x = cuquant.QTensor(Int8(), self._x_shape, dtype=self.dtype, data=arrays["x"], scales=arrays["x_scales"])

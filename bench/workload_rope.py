@@ -13,14 +13,7 @@ import cuquant
 from cuquant._runtime.dtypes import FLOAT32
 from cuquant.bench import inputs
 from cuquant.bench.accuracy import WrongResultError, require_close, tolerance
-from cuquant.bench.workloads import (
-    Arrays,
-    Case,
-    Download,
-    Step,
-    checked_rows,
-    download_rows,
-)
+from cuquant.bench.workloads import Arrays, Case, Download, Step, checked_rows, download_rows
 from cuquant.formats._base import HostArrays, Shape
 
 

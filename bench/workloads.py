@@ -11,8 +11,10 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+import cuquant
 from cuquant._runtime.dtypes import CUDA_NAMES, DType
 from cuquant.bench.accuracy import spread_rows
+from cuquant.bench.inputs import random_weight, weight_bytes
 from cuquant.formats._base import Format, HostArrays, Shape
 
 Arrays: TypeAlias = Mapping[str, Any]
@@ -117,3 +119,33 @@ class Case(ABC):
     @property
     def label(self) -> str:
         return " ".join(filter(None, self.identity().values()))
+
+
+class WeightCase(Case):
+    """A case with a weight. Its kinds make these two their fields, each in its own order."""
+
+    format: Format
+    shape: tuple[int, int]
+
+    @property
+    def variant(self) -> str:
+        return format_label(self.format)
+
+    @property
+    def format_name(self) -> str:
+        return self.format.name
+
+    @property
+    def _weight_shape(self) -> Shape:
+        return self.shape
+
+    @property
+    def _matrix_bytes(self) -> int:
+        return weight_bytes(self.format, self.shape, self.dtype)
+
+    def _random_weight(self) -> HostArrays:
+        return random_weight(self.format, self._weight_shape, self.dtype)
+
+    def _weight(self, arrays: Arrays) -> Any:
+        stored = {name: arrays[name] for name in self.format.stored(self._weight_shape) if name in arrays}
+        return cuquant.QTensor(self.format, self._weight_shape, dtype=self.dtype, **stored)

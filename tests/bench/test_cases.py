@@ -103,6 +103,13 @@ def test_each_case_passes_its_check_when_shrunk(case):
         assert sum(array.nbytes for array in small.inputs().values()) == small.bytes_read
 
 
+def test_int8_activations_leave_the_longest_presets_sums_far_from_float16s_limit():
+    case = Int8Linear(16, (64, 28672), formats.Int8(), dtype=FLOAT16)
+    given = case.inputs()
+    (result,) = case.bind(given | {"out": None})()
+    assert np.abs(result).max() < 65504 / 4  # room for the largest of millions, where here are a thousand
+
+
 def test_every_peer_has_work():
     assert all(any(map(peer.covers, cases(gpu=True))) for peer in PEERS.values())
 

@@ -93,7 +93,7 @@ def test_an_exception_becomes_a_row_without_paths(monkeypatch):
 
 @pytest.mark.parametrize(
     ("arch", "bytes_read", "expected"),
-    [("sm_75", 10**7, 20), ("sm_90", 10**7, 21), ("sm_120", 10**7, 41), ("sm_90", 10**9, 2)],
+    [("sm_75", 10**7, 20), ("sm_90", 10**7, 21), ("sm_120", 10**7, 41), ("sm_90", 10**9, 2), ("sm_90", 8, 16384)],
 )
 def test_inputs_rotate_through_200_mb_and_four_l2s(arch, bytes_read, expected):
     with emulated_gpu(arch) as gpu:

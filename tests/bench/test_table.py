@@ -65,6 +65,11 @@ def test_a_sampler_must_filter_and_must_draw(pick, complaint):
     assert complaint in row["failure"]
 
 
+def test_a_reference_of_zeros_can_be_met():
+    case = case_of(RECIPES["var rows"], "ragged", FLOAT32).resized((4, 1))
+    assert Trial(case, HostDevice(), case.bind).error == 0
+
+
 def test_a_mask_in_the_wrong_place_is_found():
     recipe = dataclasses.replace(RECIPES["causal_mask"], options={"offset": 1})
     assert "minus infinity" in measure(case_of(recipe, "ragged", FLOAT32), HostDevice(), 1e9)["failure"]
