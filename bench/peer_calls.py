@@ -30,8 +30,8 @@ class Peer(NamedTuple):
     distribution: str
     covers: Callable[[Case], bool]
     bind: Callable[[Any, Arrays], Step]  # a case that it covers, and torch tensors on a GPU or NumPy arrays on a CPU
-    compiles: bool = False  # on its first call
-    roundings: int = 4  # on a GPU, peers round weights and intermediate values to 16 bits
+    compiles: bool = False  # its first call or its reference is slow, so each case is run once before its turn
+    roundings: int = 4  # peers round weights and intermediate values to 16 bits
 
 
 def _is_blockwise(case: Case) -> bool:
@@ -138,7 +138,7 @@ def _humming(case: Linear, arrays: Arrays) -> Step:
 
 
 def _is_gemlite(case: Case) -> bool:
-    # With more tokens it may tune a shape afresh, which takes minutes.
+    # With more tokens it has no stored tuning for our shapes, and tuning each afresh would take minutes.
     return _is_bf16_int4(case, range(65)) and case.op == Linear.op
 
 
@@ -298,8 +298,8 @@ def _gguf(case: Dequantize, arrays: Arrays) -> Step:
 
 
 CPU_PEERS = {
-    "gguf": Peer("gguf", "gguf", _is_gguf_on_cpu, _gguf),
-    "bitsandbytes": Peer("bitsandbytes", "bitsandbytes", _is_nf4_on_cpu, _bitsandbytes_on_cpu),
+    "gguf": Peer("gguf", "gguf", _is_gguf_on_cpu, _gguf, roundings=1),
+    "bitsandbytes": Peer("bitsandbytes", "bitsandbytes", _is_nf4_on_cpu, _bitsandbytes_on_cpu, roundings=1),
     "torch": Peer("torch", "torch", _is_in_table, _torch_on_cpu),
 }
 PEERS = {
@@ -311,6 +311,7 @@ PEERS = {
     "torch int4": Peer("torch", "torch", _is_torch_int4, _torch_int4),
     "torch int8": Peer("torch", "torch", _is_torch_int8, _torch_int8, compiles=True),
     "dense cuBLAS": Peer("torch", "torch", _is_16_bit_matmul, _dense),
-    "torch": Peer("torch", "torch", _is_in_table, _torch),
+    # They take their turns in this order. If time runs out, eager torch's rows are the cheapest to get again.
     "torch.compile": Peer("torch", "torch", _is_compiled, _torch_compile, compiles=True),
+    "torch": Peer("torch", "torch", _is_in_table, _torch, compiles=True),
 }

@@ -1,7 +1,8 @@
 """The process that times one peer: `python -m cuquant.bench.peer_worker FOLDER PEER DEVICE SELECTION`.
 
 DEVICE is a GPU's index or "cpu", and SELECTION is JSON. It imports and compiles, creates FOLDER/ready, waits for a
-line on its input, and then appends a line to FOLDER/rows for each case.
+line on its input, and then appends a line to FOLDER/rows for each case. If FOLDER/late appears, it leaves the rest of
+the compiling until then.
 """
 
 from __future__ import annotations
@@ -69,19 +70,21 @@ class TorchDevice(GraphDevice):
 def main(arguments: Sequence[str]) -> None:
     folder, name, index, flags = arguments
     gpu = index != "cpu"
-    peer, roundings = (PEERS[name], PEERS[name].roundings) if gpu else (CPU_PEERS[name], 1)
+    peer = (PEERS if gpu else CPU_PEERS)[name]
     device = TorchDevice(int(index)) if gpu else HostDevice()
     import_module(peer.module)
     covered = [case for case in Selection(**json.loads(flags)).cases(gpu=gpu) if peer.covers(case)]
     for case in covered if peer.compiles else ():
+        if Path(folder, "late").exists():
+            break
         with contextlib.suppress(Exception):  # it recurs below, where it is reported
-            Trial(case, device, functools.partial(peer.bind, case), roundings)
+            Trial(case, device, functools.partial(peer.bind, case), peer.roundings)
     Path(folder, "ready").touch()
     if not sys.stdin.readline():
         return
     with Path(folder, "rows").open("a") as rows:
         for case in covered:
-            row = measure_peer(case, device, functools.partial(peer.bind, case), roundings)
+            row = measure_peer(case, device, functools.partial(peer.bind, case), peer.roundings)
             print(json.dumps(row), file=rows, flush=True)
 
 

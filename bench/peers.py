@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -22,7 +22,7 @@ from cuquant.bench.peer_calls import CPU_PEERS, PEERS
 from cuquant.bench.runner import Progress, Report
 from cuquant.bench.selection import Selection
 
-_PREPARING_SECONDS, _TIMING_SECONDS = 75.0, 40.0  # at least
+_PREPARING_SECONDS, _TIMING_SECONDS = 120.0, 40.0  # at least
 _SECONDS_TO_COMPILE_A_ROW, _SECONDS_TO_TIME_A_ROW = 3.5, 1.5
 
 
@@ -37,12 +37,21 @@ class _Worker:
                 command, stdin=subprocess.PIPE, stdout=log, stderr=subprocess.STDOUT, env=environment
             )
 
+    def _is_preparing(self) -> bool:
+        return not (self.folder / "ready").exists() and self._process.poll() is None
+
     def await_ready(self, deadline: float) -> None:
-        while not (self.folder / "ready").exists() and self._process.poll() is None:
-            if time.monotonic() > deadline:
-                self.failure = "it ran out of time while importing and compiling"
-                self.stop()
+        while self._is_preparing() and time.monotonic() < deadline:
             time.sleep(0.05)
+
+    def hurry(self) -> None:
+        (self.folder / "late").touch()
+
+    def stop_unless_ready(self, deadline: float) -> None:
+        self.await_ready(deadline)
+        if self._is_preparing():
+            self.failure = "it ran out of time while importing and compiling"
+            self.stop()
 
     def take_turn(self, seconds: float) -> None:
         if self.failure:
@@ -63,13 +72,24 @@ class _Worker:
         self._process.communicate()
 
 
+def _await_all(workers: Collection[_Worker], seconds: float, grace: float) -> None:
+    """Those that are late may finish the case in hand, so that the rows which they have compiled are still timed."""
+    deadline = time.monotonic() + seconds
+    for worker in workers:
+        worker.await_ready(deadline)
+    for worker in workers:
+        worker.hurry()
+    for worker in workers:
+        worker.stop_unless_ready(deadline + grace)
+
+
 def run_workers(
-    report: Report,
-    commands: Mapping[str, Sequence[str]],
-    progress: Progress,
-    limits: tuple[float, float] = (_PREPARING_SECONDS, _TIMING_SECONDS),
+    report: Report, commands: Mapping[str, Sequence[str]], progress: Progress, limits: tuple[float, float]
 ) -> None:
-    """Fill in the report's `peers` and `peer_rows`. In a command, "{folder}" stands for the worker's own."""
+    """Fill in the report's `peers` and `peer_rows`. In a command, "{folder}" stands for the worker's own.
+
+    `limits` are the seconds for preparing, and for each one's turn.
+    """
     with contextlib.ExitStack() as stack:
         workers = {}
         for name, command in commands.items():
@@ -77,17 +97,18 @@ def run_workers(
             workers[name] = _Worker([folder if word == "{folder}" else word for word in command], Path(folder))
             stack.callback(workers[name].stop)
         progress(report, "peers: importing and compiling")
-        deadline = time.monotonic() + limits[0]
-        for worker in workers.values():
-            worker.await_ready(deadline)
+        _await_all(workers.values(), limits[0], grace=min(limits[1], _TIMING_SECONDS))
         for entry in report["peers"]:
             if (name := entry["peer"]) in workers:
                 progress(report, f"peers: {name}")
-                workers[name].take_turn(limits[1])
-                rows = json_lines.read_appended(workers[name].folder / "rows")
-                report["peer_rows"] += [{"peer": name, **row} for row in rows]
-                if workers[name].failure:
-                    entry["failure"] = workers[name].failure
+                try:
+                    workers[name].take_turn(limits[1])
+                finally:  # a run that is interrupted keeps this peer's rows too
+                    rows = json_lines.read_appended(workers[name].folder / "rows")
+                    report["peer_rows"] += [{"peer": name, **row} for row in rows]
+                    if workers[name].failure:
+                        entry["failure"] = workers[name].failure
+                    progress(report, "peers")
 
 
 def add_peers(report: Report, selection: Selection, device: int | None, progress: Progress) -> None:

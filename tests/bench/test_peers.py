@@ -5,8 +5,10 @@ import sys
 import numpy as np
 import pytest
 
+from cuquant._runtime.dtypes import BFLOAT16
 from cuquant.bench import json_lines, peer_worker, peers, selection
 from cuquant.bench.cases import cases
+from cuquant.bench.peer_calls import CPU_PEERS
 from cuquant.bench.selection import Selection
 
 PRELUDE = """
@@ -43,8 +45,40 @@ def test_a_peer_that_fails_or_crashes_stops_no_other():
 
 
 def test_a_peer_that_hangs_is_stopped():
-    assert "while importing" in run({"slow": "time.sleep(600)"}, (0.1, 60))[0]["slow"]
+    assert "while importing" in run({"slow": "time.sleep(600)"}, (0.05, 0.05))[0]["slow"]
     assert "stopped after" in run({"slow": "ready(); time.sleep(600)"}, (60, 0.1))[0]["slow"]
+
+
+def test_a_peer_that_is_late_still_gets_its_turn():
+    script = """while not (folder / "late").exists(): time.sleep(0.01)\nready(); write('{"us": 1}\\n')"""
+    assert run({"late": script}, (0, 60)) == ({"late": None}, [{"peer": "late", "us": 1}])
+
+
+def test_an_interrupted_turn_keeps_its_rows(monkeypatch):
+    def interrupted(worker, seconds):
+        (worker.folder / "rows").write_text('{"us": 1}\n')
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(peers._Worker, "take_turn", interrupted)
+    report, saved = {"peers": [{"peer": "a"}], "peer_rows": []}, []
+    with pytest.raises(KeyboardInterrupt):
+        peers.run_workers(report, {"a": ["true"]}, lambda so_far, _: saved.append([*so_far["peer_rows"]]), (60, 60))
+    assert saved[-1] == [{"peer": "a", "us": 1}]
+
+
+def test_a_late_worker_stops_compiling_and_torch_may_round_on_a_cpu_too(tmp_path, monkeypatch):
+    calls = []
+
+    def two_steps_off(case, arrays):
+        calls.append((tmp_path / "ready").exists())
+        (tmp_path / "late").touch()
+        return lambda: [case.bind(arrays)()[0] * BFLOAT16.type(1 + 2**-6)]
+
+    monkeypatch.setitem(CPU_PEERS, "torch", CPU_PEERS["torch"]._replace(module="os", bind=two_steps_off, compiles=True))
+    monkeypatch.setattr(sys, "stdin", io.StringIO("\n"))
+    peer_worker.main([str(tmp_path), "torch", "cpu", Selection(["exp", "sin"], (), ["bf16"], ["2x8"]).to_json()])
+    assert calls == [False, True, True]
+    assert ["us" in row for row in json_lines.read_appended(tmp_path / "rows")] == [True, True]
 
 
 def test_missing_peers_are_listed_with_their_package(monkeypatch):
