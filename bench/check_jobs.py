@@ -15,7 +15,9 @@ from typing import Any
 
 from cuquant.bench import machine
 
-_SUMMARY = re.compile(r"^[= ]*(.*(?:\d+ (?:passed|failed|skipped|deselected|error)|SUMMARY:|targets: ).*?)[= ]*$", re.M)
+_TOTALS = r"\d+ (?:passed|failed|skipped|deselected|error|tokens a second)|SUMMARY:|targets?: "
+_SUMMARY = re.compile(rf"^[= ]*(.*(?:{_TOTALS}).*?)[= ]*$", re.M)
+_GRACE_SECONDS = 12.0  # pytest-xdist waits ten for a worker that hangs, before it prints anything
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class _Running:
     def __init__(self, job: Job, root: Path, log: Path) -> None:
         self._job, self._log, self._start = job, log, time.monotonic()
         self._process: subprocess.Popen[bytes] | None = None
+        self._is_late = False
         with log.open("w") as file:
             try:
                 self._process = subprocess.Popen(
@@ -48,6 +51,13 @@ class _Running:
     def has_ended(self) -> bool:
         return self._process is None or self._process.poll() is not None
 
+    def interrupt(self) -> None:
+        """As Ctrl-C would. Killed outright, pytest would never say why its tests failed."""
+        if self._process is not None and not self._is_late:
+            self._is_late = True
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGINT)
+
     def stop(self) -> None:
         if self._process is not None:
             with contextlib.suppress(ProcessLookupError):
@@ -57,11 +67,11 @@ class _Running:
             self._process = None
 
     def finish(self) -> dict[str, Any]:
-        ended, status = self.has_ended(), None if self._process is None else self._process.returncode
+        status = None if self._process is None else self._process.returncode
         self.stop()
         log = self._log.read_text(errors="replace")
         summary = "; ".join(_SUMMARY.findall(log)[-2:])
-        outcome = "passed" if status == 0 else "failed" if ended else "timed out"
+        outcome = "timed out" if self._is_late else "passed" if status == 0 else "failed"
         if outcome == "passed" and not all(re.search(pattern, log) for pattern in self._job.evidence):
             outcome, summary = "failed", f"the log shows no completed check. {summary}"
         if outcome != "passed" and not summary:
@@ -80,7 +90,10 @@ def run_jobs(jobs: Sequence[Job], root: Path, logs: Path, seconds: float) -> lis
             stack.callback(running[job.name].stop)
         while len(outcomes) < len(jobs):
             time.sleep(0.05)
-            for name, process in running.items():
-                if name not in outcomes and (process.has_ended() or time.monotonic() > deadline):
-                    outcomes[name] = process.finish()
+            overdue = time.monotonic() - deadline
+            for name in running.keys() - outcomes.keys():
+                if overdue > 0 and not running[name].has_ended():
+                    running[name].interrupt()
+                if running[name].has_ended() or overdue > _GRACE_SECONDS:
+                    outcomes[name] = running[name].finish()
     return [outcomes[job.name] for job in jobs]

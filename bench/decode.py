@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 
 import numpy as np
 
 import cuquant
 from cuquant._runtime.dtypes import BFLOAT16, FLOAT32, DType
-from cuquant.bench import machine, report, runner
+from cuquant.bench import machine, runner
 from cuquant.bench.accuracy import WrongResultError
 from cuquant.bench.cupy_device import CupyDevice
 from cuquant.bench.decode_model import Model, Shape
-from cuquant.bench.measure import Row, rounded
+from cuquant.bench.measure import Row, rounded, spread
 from cuquant.bench.timing import Device, HostDevice
 from cuquant.formats._base import Format
 
@@ -45,7 +44,7 @@ def measure(shape: Shape, format: Format, dtype: DType, device: Device, place: s
     weights, weight_bytes = sum(math.prod(w.shape) for w in model.weights), sum(w.nbytes for w in model.weights)
     mean_keys = shape.context + shape.all_steps - (shape.steps - 1) / 2
     bytes_read = round(weight_bytes + shape.layers * 2 * mean_keys * shape.kv_heads * shape.head_dim * dtype.itemsize)
-    low, median, high = np.percentile(seconds, (20, 50, 80))
+    median = float(np.median(seconds))
     return {
         "format": format.name,
         "dtype": dtype.name,
@@ -54,7 +53,7 @@ def measure(shape: Shape, format: Format, dtype: DType, device: Device, place: s
         "bits_per_weight": rounded(8 * weight_bytes / weights),
         "bytes_per_token": bytes_read,
         "tokens_per_second": rounded(1 / median),
-        "spread": rounded((high - low) / median, 2),
+        "spread": spread(seconds),
         "ceiling": rounded(copy_bandwidth / bytes_read),
         "ceiling_share": rounded(bytes_read / median / copy_bandwidth, 3),
         "error": rounded(error, 2),
@@ -78,28 +77,3 @@ def run_on_gpu(format: Format, index: int) -> runner.Report:
     if "H100" in device.info.name and 4 <= round(row["bits_per_weight"], 2) <= 4.5:
         row |= {"target": H100_TARGET, "met": row["tokens_per_second"] >= H100_TARGET}
     return start | {"decode": row}
-
-
-def _paragraphs(results: runner.Report) -> Iterator[str]:
-    row, gpu = results["decode"], results["gpu"]
-    if gpu is None:
-        yield f"These are CPU timings of the NumPy path, on a small model. No GPU is used: {results['why_no_gpu']}."
-        yield f"{results['cpu']['name']}, {results['cpu']['cores']} cores."
-    else:
-        yield f"{gpu['name']}, {gpu['arch']}. CUDA events round each replay of one graph."
-    yield (
-        f"{row['shape']['layers']} layers and a head: {row['weights'] / 1e6:,.0f} million random {row['format']} "
-        f"weights of {row['bits_per_weight']:.2f} bits, with {row['dtype']} activations, "
-        f"after {row['shape']['context']} tokens. The largest error of an op is {row['error']:.0e}."
-    )
-    yield f"{row['tokens_per_second']:g} tokens a second (spread {row['spread']:.1%})."
-    yield (
-        f"That is {row['ceiling_share']:.1%} of the ceiling of {row['ceiling']:g}: "
-        f"{row['bytes_per_token'] / 1e6:,.0f} MB a token, at a copy's {results['copy_gbps']:g} GB/s."
-    )
-    if "target" in row:
-        yield f"H100 target: {row['target']} {'met' if row['met'] else 'MISSED'}."
-
-
-def text(results: runner.Report) -> str:
-    return "\n".join(map(report.wrapped, _paragraphs(results)))

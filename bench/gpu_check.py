@@ -84,15 +84,16 @@ def plan(scratch: Path, *, rehearse: bool, peers: bool) -> dict[str, Step]:
     logging = {**testing, "CUQUANT_KERNEL_LOG": str(scratch / "kernels")}
     small_cases = [*pytest, "-m", "gpu and sanitize"]
 
-    def bench(step: str, *flags: str) -> list[Job]:
-        ops = (f"--op={op}" for op in _TIMED_OPS[step])
-        return [Job(step, [*cuquant, "bench", "--json", str(scratch / f"{step}.json"), *ops, "--device", *flags])]
+    def bench(step: str) -> list[Job]:
+        command = [*cuquant, "bench", f"--json={scratch / step}.json", "--device", "cpu" if rehearse else "cuda"]
+        if step not in _TIMED_OPS:
+            return [Job(step, [*command, step])]
+        return [Job(step, [*command, *(f"--op={op}" for op in _TIMED_OPS[step]), *["--peers"] * peers])]
 
     if rehearse:
         tests = [Job("tests", [*pytest, *parallel, "-m", "gpu"], logging, [_SOME_PASSED])]
         selftest = Job("selftest", [*cuquant, "doctor"])
         sanitizers = [Job("sanitize", [*small_cases, *parallel], testing, [_SOME_PASSED])]
-        flags = ["cpu"]
     else:
         # A worker keeps the memory that it has used, so only two take the tests that need many GB.
         tests = [
@@ -107,37 +108,35 @@ def plan(scratch: Path, *, rehearse: bool, peers: bool) -> dict[str, Step]:
             options += ["--report-api-errors", "no"] if tool == "memcheck" else []
             command = [_sanitizer(), *options, *small_cases]
             sanitizers.append(Job(tool, command, testing, [_SOME_PASSED, r"SUMMARY: 0 "]))
-        flags = ["cuda", "--peers"] if peers else ["cuda"]
     return {
         "tests": Step(tests, 240),
         "selftest": Step([selftest], 50),
         "sanitize": Step(sanitizers, 90),
-        "bench": Step(bench("bench", *flags), 350 if peers else 210),
-        "ops": Step(bench("ops", *flags), 420 if peers else 100),
+        "bench": Step(bench("bench"), 350 if peers else 210),
+        "decode": Step(bench("decode"), 30),
+        "ops": Step(bench("ops"), 420 if peers else 100),
     }
 
 
 def kernel_outcomes(folder: Path) -> list[dict[str, Any]]:
     """Source hashes by function. A variant has passed only if every test that launched it did."""
-    passed: dict[tuple[str, str], bool] = {}
-    for path in folder.iterdir():
-        for test in json_lines.read_appended(path):
-            for kernel in test["kernels"]:
-                key = (kernel["function"].partition("(")[0], kernel["source_hash"])  # arguments would only add bulk
-                passed[key] = passed.get(key, True) and test["outcome"] == "passed"
-    rows: dict[str, dict[str, Any]] = {}
-    for (function, source_hash), verdict in sorted(passed.items()):
-        row = rows.setdefault(function, {"function": function})
-        row.setdefault("passed" if verdict else "failed", []).append(source_hash)
-    return list(rows.values())
+    rows = [  # without the functions' arguments, which would only add bulk
+        {"function": kernel["function"].partition("(")[0], test["outcome"]: [kernel["source_hash"]]}
+        for path in folder.iterdir()
+        for test in json_lines.read_appended(path)
+        for kernel in test["kernels"]
+    ]
+    return sorted(records.merge_kernels(rows), key=lambda row: row["function"])
 
 
-def _benchmark(scratch: Path) -> dict[str, Any] | None:
-    reports = []
-    for step in _TIMED_OPS:
+def _timings(scratch: Path) -> records.Record:
+    """The record's `benchmark`, and its `decode` if there is one."""
+    reports = {}
+    for step in (*_TIMED_OPS, "decode"):
         with contextlib.suppress(OSError, ValueError):  # it has not run, or was stopped as it wrote
-            reports.append(json.loads((scratch / f"{step}.json").read_text()))
-    return records.merge_benchmarks(reports)
+            reports[step] = json.loads((scratch / f"{step}.json").read_text())
+    decode = {"decode": reports.pop("decode")} if "decode" in reports else {}
+    return {"benchmark": records.merge_benchmarks(list(reports.values())), **decode}
 
 
 def run_steps(record: dict[str, Any], steps: Mapping[str, Step], scratch: Path, out: Path, deadline: float) -> None:
@@ -157,7 +156,7 @@ def run_steps(record: dict[str, Any], steps: Mapping[str, Step], scratch: Path, 
             print(f"{', '.join(job.name for job in step.jobs)}: running, for at most {seconds:.0f} s", flush=True)
             record["steps"] += run_jobs(step.jobs, _ROOT, out, seconds)
             record["not_run"].remove(name)
-            record |= {"kernels": kernel_outcomes(scratch / "kernels"), "benchmark": _benchmark(scratch)}
+            record |= {"kernels": kernel_outcomes(scratch / "kernels"), **_timings(scratch)}
             json_lines.write(out / RECORD, record)
     record["outcome"] = records.outcome_of(record["steps"])
     json_lines.write(out / RECORD, record)
@@ -230,4 +229,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # unwinding stops the running jobs
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # or, started with `&`, its jobs would ignore it too
     sys.exit(main())

@@ -12,10 +12,13 @@ from cuquant.bench.runner import Report
 
 Record: TypeAlias = dict[str, Any]
 
-PARTS = {"correctness": ("tests", "selftest", "sanitize"), "bench": ("bench",), "ops": ("ops",)}  # most valuable first
+# The most valuable first.
+PARTS = {"correctness": ("tests", "selftest", "sanitize"), "bench": ("bench", "decode"), "ops": ("ops",)}
 STEPS = tuple(step for steps in PARTS.values() for step in steps)
 NOT_REACHED = "not reached"
 IDENTITY = ("op", "variant", "shape", "dtype")
+
+_SETTING = ("date", "gpu", "versions")
 
 
 def label(row: Row) -> str:
@@ -34,12 +37,16 @@ def read(path: Path) -> Record:
         saved = json.loads(path.read_text())
     except (OSError, ValueError) as error:
         raise ValueError(f"cannot read {path}: {error}") from None
-    if isinstance(saved, dict) and "rows" in saved:
-        saved = {"benchmark": saved}
-    if not isinstance(saved, dict) or not (saved.get("steps") or "rows" in (saved.get("benchmark") or {})):
+    if not isinstance(saved, dict):
+        saved = {}
+    if "rows" in saved:
+        saved = {"decode" if "decode" in saved else "benchmark": saved}
+    timings = saved.get("benchmark") or saved.get("decode") or {}
+    setting = {key: timings[key] for key in _SETTING if key in timings}
+    record: Record = setting | {"steps": [], "kernels": [], "benchmark": None} | saved
+    if not (record["steps"] or "rows" in timings) or not record.keys() >= set(_SETTING):
         raise ValueError(f"{path} holds no timings and no checks")
-    setting = {key: saved["benchmark"][key] for key in ("date", "gpu", "versions")} if "gpu" not in saved else {}
-    return setting | {"steps": [], "kernels": [], "benchmark": None} | saved
+    return record
 
 
 def _latest(rows: Iterable[Row], *keys: str) -> list[Row]:
@@ -61,8 +68,8 @@ def merge_benchmarks(reports: Sequence[Report]) -> Report | None:
     return merged
 
 
-def _merge_kernels(rows: Sequence[Row]) -> list[Row]:
-    """As in one run, a variant has passed only if it never failed."""
+def merge_kernels(rows: Iterable[Row]) -> list[Row]:
+    """One row for each function, in which a variant has passed only if it never failed."""
     hashes: dict[str, dict[str, set[str]]] = {}
     for row in rows:
         for verdict, known in hashes.setdefault(row["function"], {"passed": set(), "failed": set()}).items():
@@ -72,13 +79,6 @@ def _merge_kernels(rows: Sequence[Row]) -> list[Row]:
     return [{"function": name, **{key: sorted(own[key]) for key in own if own[key]}} for name, own in hashes.items()]
 
 
-def _not_run(record: Record) -> Sequence[str]:
-    """A record that does not say is read from its rows, where the sanitizers go by their tools' names."""
-    ran = {row["step"].replace("memcheck", "sanitize") for row in record["steps"]}
-    listed: Sequence[str] = record.get("not_run", [step for step in STEPS if step not in ran])
-    return listed
-
-
 def merge(records: Sequence[Record]) -> Record:
     """Later records replace earlier ones' steps. The whole has passed only if every step ran and passed."""
     cards = dict.fromkeys(record["gpu"]["name"] if record["gpu"] else "no GPU" for record in records)
@@ -86,13 +86,14 @@ def merge(records: Sequence[Record]) -> Record:
         raise ValueError(f"the records must come from one kind of card, got {' and '.join(cards)}: print them apart")
     ran = [row for record in records for row in record["steps"] if row["outcome"] != NOT_REACHED]
     steps = _latest(ran, "step")
-    left = [_not_run(record) for record in records]
-    not_run = [step for step in STEPS if all(step in own for own in left)]
+    # From the rows, because a record's own list lacks any step that was added since. Sanitizers go by their names.
+    names = {row["step"].replace("memcheck", "sanitize") for row in steps}
+    not_run = [step for step in STEPS if step not in names]
     outcome = outcome_of([*steps, *({"outcome": NOT_REACHED} for _ in not_run)])
     return {key: value for record in records for key, value in record.items()} | {
         "outcome": outcome,
         "not_run": not_run,
         "steps": steps,
-        "kernels": _merge_kernels([row for record in records for row in record["kernels"]]),
+        "kernels": merge_kernels(row for record in records for row in record["kernels"]),
         "benchmark": merge_benchmarks([record["benchmark"] for record in records if record["benchmark"]]),
     }

@@ -197,6 +197,27 @@ def _blocks(report: Report) -> Iterator[str | Table]:
         yield f"Relative targets: {', '.join(f'{outcomes.count(outcome)} {outcome}' for outcome in OUTCOMES)}."
 
 
+def _decode_paragraphs(results: Report) -> Iterator[str]:
+    row, gpu = results["decode"], results["gpu"]
+    if gpu is None:
+        yield f"These are CPU timings of the NumPy path, on a small model. No GPU is used: {results['why_no_gpu']}."
+        yield f"{results['cpu']['name']}, {results['cpu']['cores']} cores."
+    else:
+        yield f"{gpu['name']}, {gpu['arch']}. CUDA events round each replay of one graph."
+    yield (
+        f"{row['shape']['layers']} layers and a head: {row['weights'] / 1e6:,.0f} million random {row['format']} "
+        f"weights of {row['bits_per_weight']:.2f} bits, with {row['dtype']} activations, "
+        f"after {row['shape']['context']} tokens. The largest error of an op is {row['error']:.0e}."
+    )
+    yield f"{row['tokens_per_second']:g} tokens a second (spread {row['spread']:.1%})."
+    yield (
+        f"That is {row['ceiling_share']:.1%} of the ceiling of {row['ceiling']:g}: "
+        f"{row['bytes_per_token'] / 1e6:,.0f} MB a token, at a copy's {results['copy_gbps']:g} GB/s."
+    )
+    if "target" in row:
+        yield f"H100 target: {row['target']} {'met' if row['met'] else 'MISSED'}."
+
+
 def _text_table(table: Table) -> str:
     lines = [table.header, *table.rows]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
@@ -219,6 +240,10 @@ def text(report: Report) -> str:
     """Plain, and the same on a terminal as in a pipe."""
     parts = (f"\n{_text_table(block)}\n" if isinstance(block, Table) else wrapped(block) for block in _blocks(report))
     return "\n".join(parts).replace("\n\n\n", "\n\n")
+
+
+def decode_text(results: Report) -> str:
+    return "\n".join(map(wrapped, _decode_paragraphs(results)))
 
 
 def markdown(report: Report) -> str:
@@ -275,7 +300,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except (OSError, ValueError) as error:
         parser.exit(1, f"{error}\n")
     parts = [_checks(record)] if record["steps"] else []
-    print("\n\n".join([*parts, markdown(timings)] if timings else parts))
+    parts += [markdown(timings)] if timings else []
+    parts += _decode_paragraphs(record["decode"]) if "decode" in record and not options.op else []
+    print("\n\n".join(parts))
 
 
 if __name__ == "__main__":

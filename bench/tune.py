@@ -43,9 +43,8 @@ class Layer(NamedTuple):
 
     def product(self, tokens: int) -> Product:
         floats = self.case(tokens).dtype
-        return placeholder_product(self.format, tokens, self.shape, (self.x, floats, floats, floats))._replace(
-            bias=None
-        )
+        with_bias = placeholder_product(self.format, tokens, self.shape, (self.x, floats, floats, floats))
+        return with_bias._replace(bias=None)
 
 
 class Outcome(NamedTuple):

@@ -47,7 +47,7 @@ def _choose_device(device: str) -> int | str:
     return index
 
 
-def _require_writable(path: Path, flag: str = "json") -> None:
+def _require_writable(path: Path, flag: str) -> None:
     try:
         path.open("a").close()
     except OSError as error:
@@ -73,13 +73,11 @@ def _bar(done: int, total: int) -> str:
 
 
 def _bench_decode(name: str, device: str, json: Path | None) -> None:
-    try:
+    with _refusing("--"):
         format = resolve(name)
-    except ValueError as error:
-        raise CommandError(f"--{error}") from None
     chosen = _choose_device(device)
     if json is not None:
-        _require_writable(json)
+        _require_writable(json, "json")
     try:
         with status_line() as show:
             show(f"decode {format.name}")
@@ -92,7 +90,7 @@ def _bench_decode(name: str, device: str, json: Path | None) -> None:
         raise CommandError(f"the model does not fit in memory in {format.name}: {error}", 1) from None
     if json is not None:
         json_lines.write(json, results)
-    print(decode.text(results))
+    print(report.decode_text(results))
 
 
 def bench(

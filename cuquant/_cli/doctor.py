@@ -17,7 +17,6 @@ from cuquant.bench import machine, selftest
 from cuquant.bench.report import wrapped
 
 _REQUIRED = ("numpy", "ml_dtypes", "nvidia-ml-py", "safetensors", "gguf", "typer", "rich")
-_CUPY_WHEELS = ("cupy-cuda12x", "cupy-cuda13x")
 
 
 def _show(name: str, finding: str) -> None:
@@ -30,7 +29,7 @@ def _show_packages() -> None:
     for name in _REQUIRED:
         _show(name, installed_version(name) or f"missing: pip install {name}")
     _show("torch", installed_version("torch") or "not installed (optional)")
-    wheels = [f"{name} {version}" for name in _CUPY_WHEELS if (version := installed_version(name))]
+    wheels = [f"{name} {version}" for name, version in machine.versions().items() if name.startswith("cupy")]
     _show("CuPy", ", ".join(wheels) or "no wheel is installed (needed for a GPU)")
     cuda = installation.driver_cuda_version()
     _show("driver", "none found (needed for a GPU)" if cuda is None else "supports CUDA {}.{}".format(*cuda))

@@ -21,6 +21,7 @@ from cuquant.bench.cupy_device import CupyDevice
 from cuquant.formats._base import resolve
 
 _DTYPES = {dtype.name: dtype for dtype in (*FLOATS, INT8)}
+_COLUMNS = ("format", "dtype", "N x K", "tokens", "choice")
 _MOST_WEIGHTS = 2**31  # several copies must fit on the card
 
 
@@ -75,7 +76,7 @@ def _show(info: DeviceInfo) -> None:
     say(f"{info.name}: {len(winners) or 'no'} tuned choices in {tuning.path_of(info)}")
     if winners:
         rows = [(*key.split(), label) for key, label in winners.items()]
-        say_table([("format", "dtype", "N x K", "tokens", "choice"), *rows], numbers_from=5)
+        say_table([_COLUMNS, *rows], numbers_from=len(_COLUMNS))
 
 
 def _keep(info: DeviceInfo, outcome: tuner.Outcome) -> None:
@@ -90,12 +91,12 @@ def _keep(info: DeviceInfo, outcome: tuner.Outcome) -> None:
 
 
 def _report(outcomes: Sequence[tuner.Outcome]) -> None:
-    rows = [("format", "dtype", "N x K", "tokens", "choice", "default us", "chosen us")]
+    rows: list[Sequence[str]] = [(*_COLUMNS, "default us", "chosen us")]
     for outcome in outcomes:
         if tuner.DEFAULT in outcome.seconds:
             times = (f"{outcome.seconds[label] * 1e6:.1f}" for label in (tuner.DEFAULT, outcome.winner))
-            rows.append((*outcome.key.split(), outcome.winner, *times))  # type: ignore[arg-type]
-    say_table(rows, numbers_from=5)
+            rows.append((*outcome.key.split(), outcome.winner, *times))
+    say_table(rows, numbers_from=len(_COLUMNS))
     for outcome in outcomes:
         for label, reason in outcome.failures.items():
             say(f"{outcome.key}: {label} failed: {reason}")

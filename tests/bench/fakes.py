@@ -1,5 +1,7 @@
 """A GPU for the timing code: the emulator's memory and kernels, under a pretend graph and clock."""
 
+import contextlib
+
 from cuquant.bench.cupy_device import BackendDevice
 
 SECONDS_PER_LAUNCH = 4e-6
@@ -12,6 +14,15 @@ class EmulatedDevice(BackendDevice):
         super().__init__(0)
         self.gpu, self.sets, self.graphs, self.clock = gpu, sets, [], 0.0
         self.scratch = []
+
+    def current(self):
+        return contextlib.nullcontext()
+
+    def copy_bandwidth(self):
+        return 1e9
+
+    def release_memory(self):
+        pass
 
     def buffer_sets(self, bytes_read):
         return self.sets

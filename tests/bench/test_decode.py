@@ -1,4 +1,3 @@
-import contextlib
 import json
 
 import numpy as np
@@ -8,7 +7,7 @@ import cuquant
 from cuquant import formats
 from cuquant._cli import main
 from cuquant._runtime.dtypes import FLOAT32
-from cuquant.bench import decode, timing
+from cuquant.bench import decode, report, timing
 from cuquant.bench.accuracy import WrongResultError
 from cuquant.bench.decode_model import Model, Shape
 from cuquant.bench.timing import HostDevice
@@ -45,13 +44,14 @@ def test_on_a_cpu(monkeypatch, tmp_path, capsys):
     assert text.startswith("These are CPU timings of the NumPy path")
     assert "100 tokens a second" in text
     assert "target" not in text
+    report.main([str(tmp_path / "out.json")])
+    assert " ".join(capsys.readouterr().out.split()) == text
 
 
 def test_on_a_device_each_token_is_one_replay(monkeypatch, capsys):
     monkeypatch.setattr(decode, "LLAMA_8B", TINY._replace(layers=1, steps=2))
     with emulated_gpu("sm_90") as gpu:
         device = EmulatedDevice(gpu)
-        device.current, device.copy_bandwidth, device.release_memory = contextlib.nullcontext, lambda: 1e9, lambda: None
         device.time_each = lambda work, count: [work() or 1 / 449 for _ in range(count)]
         monkeypatch.setattr(decode, "CupyDevice", lambda index: device)
         assert main(["bench", "decode", "--device", "cuda"]) == 0

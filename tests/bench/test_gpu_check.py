@@ -2,15 +2,18 @@ import json
 import sys
 import time
 import zipfile
+from types import SimpleNamespace
 
 import pytest
 
 from cuquant._runtime import backend
 from cuquant._runtime.installation import CudaUnavailableError
-from cuquant.bench import gpu_check
+from cuquant.bench import check_jobs, gpu_check
 from cuquant.bench.cases import OPS
 from cuquant.bench.check_jobs import Job, run_jobs
 from cuquant.bench.gpu_check import Step
+
+RATE = "12.5 tokens a second (spread 1.0%)."
 
 
 def python(name, script, **options):
@@ -37,7 +40,8 @@ def test_it_carries_on_after_a_failure_and_records_each_step(tmp_path, monkeypat
             "selftest": python("selftest", peek),
             "sanitize": Job("sanitize", [str(tmp_path / "no-such-tool")]),
             "bench": python("bench", bench),
-            "ops": python("ops", "pass"),
+            "decode": Job("decode", ["sh", "-c", f"echo '{{\"rows\": [1]}}' > {scratch}/decode.json; echo '{RATE}'"]),
+            "ops": Job("ops", ["true"]),
         }
         return {name: Step([job], 1) for name, job in jobs.items()}
 
@@ -45,7 +49,8 @@ def test_it_carries_on_after_a_failure_and_records_each_step(tmp_path, monkeypat
     assert gpu_check.main(["--out", str(out), "--rehearse"]) == 1
     text = (out / gpu_check.RECORD).read_text()
     record = json.loads(text)
-    assert [row["outcome"] for row in record["steps"]] == ["failed", "passed", "failed", "passed", "passed"]
+    assert [row["outcome"] for row in record["steps"]] == ["failed", "passed", "failed", "passed", "passed", "passed"]
+    assert (record["decode"], record["steps"][4]["summary"]) == ({"rows": [1]}, RATE)
     assert record["steps"][0]["summary"] == "1 failed, 1 passed in 0.1s"
     assert record["kernels"] == [{"function": "f<1>", "passed": ["aa"], "failed": ["bb"]}]
     assert (record["outcome"], record["gpu"], record["benchmark"]) == ("failed", None, {"rows": []})
@@ -56,14 +61,14 @@ def test_it_carries_on_after_a_failure_and_records_each_step(tmp_path, monkeypat
     assert capsys.readouterr().out.endswith("kernel variants: 1 passed, 1 failed\ngpu-check failed\n")
 
     assert gpu_check.main(["--out", str(out), "--rehearse", "--steps", "bench"]) == 0
-    assert [row["step"] for row in json.loads((out / gpu_check.RECORD).read_text())["steps"]] == ["bench"]
-    assert capsys.readouterr().out.endswith("make gpu-check STEPS=ops\ngpu-check passed, in bench only\n")
+    assert [row["step"] for row in json.loads((out / gpu_check.RECORD).read_text())["steps"]] == ["bench", "decode"]
+    assert capsys.readouterr().out.endswith("make gpu-check STEPS=ops\ngpu-check passed, in bench, decode only\n")
 
 
 @pytest.mark.parametrize(
     ("steps", "ran", "unreached", "status"),
     [
-        ("", ["tests", "selftest", "sanitize", "bench"], ["ops"], 3),
+        ("", ["tests", "selftest", "sanitize", "bench", "decode"], ["ops"], 3),
         ("correctness", ["tests", "selftest", "sanitize"], [], 0),
         ("ops", ["ops"], [], 0),
         ("all", list(gpu_check.STEPS), [], 0),
@@ -90,6 +95,19 @@ def test_a_step_that_hangs_leaves_the_later_ones_their_time(tmp_path):
     record = {}
     gpu_check.run_steps(record, steps, tmp_path, tmp_path, time.monotonic() + 60.2)
     assert [row["outcome"] for row in record["steps"]] == ["timed out", "passed"]
+
+
+@pytest.mark.parametrize(
+    ("handler", "overdue", "summary"), [("lambda *_: exit(print('2 failed'))", 1, "2 failed"), ("SIG_IGN", 99, "begun")]
+)
+def test_a_late_job_may_give_its_report_before_it_is_killed(handler, overdue, summary, tmp_path, monkeypatch):
+    log = tmp_path / "tests.log"
+    clock = SimpleNamespace(sleep=time.sleep, monotonic=lambda: 60 + overdue if log.exists() and log.read_text() else 0)
+    monkeypatch.setattr(check_jobs, "time", clock)
+    script = f"import os, time; from signal import *; signal(SIGINT, {handler}); os.write(1, b'begun\\n')"
+    job = python("tests", f"{script}\nwhile True: time.sleep(0.01)")
+    (row,) = run_jobs([job], tmp_path, tmp_path, 60)
+    assert (row["outcome"], row["summary"]) == ("timed out", summary)
 
 
 @pytest.mark.parametrize(

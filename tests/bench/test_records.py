@@ -39,8 +39,16 @@ def test_three_parts_make_one_record_that_has_passed(tmp_path, capsys):
 
 def test_a_part_alone_has_not_passed_the_whole(tmp_path, capsys):
     text, merged = printed(tmp_path, capsys, record("correctness"))
-    assert (merged["outcome"], merged["not_run"]) == ("incomplete", ["bench", "ops"])
+    assert (merged["outcome"], merged["not_run"]) == ("incomplete", ["bench", "decode", "ops"])
     assert "| ops | not run |" in text
+
+
+def test_a_record_from_before_a_step_existed_does_not_count_as_running_it():
+    earlier = [record(part) for part in records.PARTS]
+    for one in earlier:
+        one["steps"] = [row for row in one["steps"] if row["step"] != "decode"]
+        one["not_run"] = [step for step in one["not_run"] if step != "decode"]
+    assert (records.merge(earlier)["outcome"], records.merge(earlier)["not_run"]) == ("incomplete", ["decode"])
 
 
 @pytest.mark.parametrize(("first", "second"), [("failed", "passed"), ("passed", "timed out")])

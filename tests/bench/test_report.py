@@ -9,7 +9,7 @@ from cuquant.bench.peer_calls import PEERS
 from cuquant.bench.targets import TARGETS, judge
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def made_up():
     """Every GPU row and peer, with invented figures that are as wide as a slow card's."""
     rows, peer_rows = [], []
@@ -81,8 +81,9 @@ def test_markdown_comes_from_a_saved_file(made_up, in_record, tmp_path, capsys):
     )
 
 
-def test_a_record_without_timings_is_refused(tmp_path, capsys):
-    json_lines.write(tmp_path / "record.json", {"benchmark": None})
+@pytest.mark.parametrize("saved", [{"benchmark": None}, {"rows": []}, [1]], ids=str)
+def test_a_record_without_timings_is_refused(saved, tmp_path, capsys):
+    json_lines.write(tmp_path / "record.json", saved)
     with pytest.raises(SystemExit):
         report.main([str(tmp_path / "record.json")])
     assert "holds no timings" in capsys.readouterr().err

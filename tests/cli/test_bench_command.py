@@ -83,7 +83,6 @@ def test_a_wrong_result_fails_the_command_but_not_the_other_rows(monkeypatch, tm
 def benchmark_on_emulator(arch, monkeypatch):
     with emulated_gpu(arch) as gpu:
         device = EmulatedDevice(gpu)
-        device.current, device.copy_bandwidth, device.release_memory = contextlib.nullcontext, lambda: 1e9, lambda: None
         monkeypatch.setattr(runner, "CupyDevice", lambda index: device)
         yield gpu
 

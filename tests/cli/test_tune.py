@@ -1,6 +1,5 @@
 """`cuquant tune` on the emulator, under a clock that the tests set, and what `linear` makes of its file."""
 
-import contextlib
 import dataclasses
 import importlib
 import json
@@ -37,8 +36,6 @@ def folder(monkeypatch, tmp_path):
 
 class Card(EmulatedDevice):
     """A launch takes `seconds(variant)`, where variants count the kernels in the order of their first timing."""
-
-    current, release_memory = contextlib.nullcontext, staticmethod(lambda: None)
 
     def __init__(self, gpu):
         super().__init__(gpu, sets=2)
