@@ -9,12 +9,13 @@ import cuquant
 from cuquant import QTensor, formats
 from cuquant._ops.matmul import streaming
 from cuquant._ops.matmul.tilings import choose_tiling, tilings_for
+from cuquant._runtime.dtypes import E5M2
 from cuquant.formats._base import fitting_shape
 from cuquant.formats._feeds import DECODED
 from tests.emulator.gpu import DEVICES
-from tests.support import devices, reference, selection
+from tests.support import devices, packed_weights, reference, selection
 from tests.support.compare import BF16, F16, F32, HALVES, assert_rounds_from, assert_same
-from tests.support.feeds import TUNED, feed_of
+from tests.support.feeds import TUNED, feed_of, last_feed
 from tests.support.linear_plans import force_tiling
 from tests.support.samples import VARIANTS, int4_weight, normal, quantized, small_integers
 
@@ -48,7 +49,7 @@ def check_exactly(device, rng, tokens, rows, depth, group_size, dtype):
 def check(device, x, w, feed):
     out = device.out((len(x), w.shape[0]), F32)
     cuquant.linear(device.put(x), device.move(w), out=out)
-    assert f"Fed<{feed}," in device.launches[-1].source.splitlines()[-2]
+    assert last_feed(device) == feed
     expected = reference.linear(x, reference.decode(w), rounds_weights=device.rounded_weights)
     assert_rounds_from(device.get(out), *expected, F32)
 
@@ -112,6 +113,18 @@ def test_every_byte_as_a_code_and_as_a_scale(device, rng, format, dtype):
 
 
 @on_hopper
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_every_e5m2_byte(device, rng, dtype):
+    """Each row is one byte throughout, so that an infinity or a NaN must stay in its own."""
+    data = np.repeat(np.arange(256, dtype=np.uint8), 32).reshape(256, 32).view(E5M2)
+    scales = np.ones_like(quantized(rng, formats.FP8("e5m2"), data.shape, F32).arrays["scales"])
+    w, out = QTensor(formats.FP8("e5m2"), data.shape, data=data, scales=scales), device.out((1, 256), F32)
+    cuquant.linear(device.put(np.ones((1, 32), dtype)), device.move(w), out=out)
+    assert last_feed(device) == "E5M2Feed"
+    np.testing.assert_array_equal(device.get(out)[0], 32 * data[:, 0].astype(F32))
+
+
+@on_hopper
 @pytest.mark.parametrize("format", [formats.Q4_0(), formats.Q4_1(), formats.Q8_0(), formats.IQ4_NL()], ids=str)
 def test_a_nan_scale_at_the_start_of_a_row_stays_out_of_the_row_before(device, rng, format):
     w = quantized(rng, format, (8, 96), F16)
@@ -144,6 +157,14 @@ def test_float16_activations_with_weights_and_tables_beyond_its_range(device, rn
 )
 def test_shapes_that_a_tuned_feed_cannot_take_are_decoded(device, rng, format, shape):
     check(device, normal(rng, (3, shape[1]), BF16), quantized(rng, format, shape, BF16), "DecodedFeed")
+
+
+@on_hopper
+def test_groups_that_a_g_idx_scatters(device, rng):
+    """The rows are far apart in size, so each must be brought into float16's range by itself."""
+    w = packed_weights.random_weight(rng, formats.GPTQ(4, 32), (40, 160), F32, shuffled=True)
+    w.arrays["scales"][...] *= np.logspace(-10, 10, 40, dtype=F32)
+    check(device, normal(rng, (9, 160), F16), w, "DecodedFeed")
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_90", "sm_120"])

@@ -11,21 +11,33 @@ from cuquant.bench.compile_gate import CARDS
 from tests.support.compare import F16, F32
 
 
+def binary_of(format, arch, tokens):
+    """The optional arrays include `g_idx`."""
+    product = placeholder_product(format, tokens, (4096, 4096), (F16, F32, F16, F16), optional=True)
+    (kernel,) = distinct_kernels([streaming.plan(CARDS[arch], product)])
+    return toolchain.compile_binary(kernel.source, OPTIONS, arch)
+
+
+@pytest.mark.parametrize(
+    ("format", "arch"), [(formats.Q4_K(), 89), (formats.Q4_K(), 120), (formats.Q5_K(), 120)], ids=str
+)
+def test_offsets_do_not_spill(format, arch):
+    binary = binary_of(format, arch, 32)
+    assert (binary.spill_bytes, binary.stack_bytes) == (0, 0)
+
+
 @pytest.mark.parametrize(
     ("format", "arch", "tokens"),
     [
-        (formats.Q4_K(), 89, 32),
-        (formats.Q4_K(), 120, 32),
-        (formats.Q5_K(), 120, 32),
         (formats.GPTQ(3), 80, 32),
         (formats.GPTQ(), 90, 16),
+        (formats.GPTQ(2), 120, 16),
         (formats.PackedInt(3, symmetric=False), 89, 32),
     ],
     ids=str,
 )
-def test_nothing_spills(format, arch, tokens):
-    """The optional arrays include `g_idx`."""
-    product = placeholder_product(format, tokens, (4096, 4096), (F16, F32, F16, F16), optional=True)
-    (kernel,) = distinct_kernels([streaming.plan(CARDS[arch], product)])
-    binary = toolchain.compile_binary(kernel.source, OPTIONS, arch)
+def test_a_g_idx_leaves_registers_to_spare(format, arch, tokens):
+    """Near the limit of 255, whether it spills depends on the version of ptxas."""
+    binary = binary_of(format, arch, tokens)
     assert (binary.spill_bytes, binary.stack_bytes) == (0, 0)
+    assert binary.registers <= 232

@@ -1,5 +1,7 @@
 """The formats that the streaming matmul has a tuned feed for."""
 
+import re
+
 from cuquant import formats
 from cuquant._ops.matmul import streaming
 from cuquant._ops.variants import placeholder_product
@@ -27,3 +29,8 @@ TUNED = [
 
 def feed_of(format, shape=(4096, 4096)):
     return streaming.feed_of(placeholder_product(format, 1, shape, (BF16,) * 4))
+
+
+def last_feed(device):
+    """The name of the one in the last launch."""
+    return re.search(r"Fed<(\w+),", device.launches[-1].source.splitlines()[-2])[1]
