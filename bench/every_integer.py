@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from cuquant._ops.matmul import integer
 from cuquant._ops.matmul.integer_codes import integer_codes
 from cuquant._ops.matmul.integer_tilings import integer_tilings
-from cuquant._ops.matmul.product import Product, Routing
-from cuquant._ops.variants import placeholder, placeholder_product
+from cuquant._ops.matmul.product import Product
+from cuquant._ops.variants import placeholder_product
 from cuquant._runtime.backend import DeviceInfo
-from cuquant._runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32
+from cuquant._runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8
 from cuquant._runtime.kernels import Launch
+from cuquant.bench.every_matmul import placeholder_routing
 from cuquant.formats import Int4, Int8, LLMInt8
 from cuquant.formats._base import Format
 
@@ -33,8 +34,7 @@ def _product(format: Format, tokens: int, depth: int, turn: int) -> Product:
     product = placeholder_product(format, tokens, (4096, depth), (INT8, (half, FLOAT32)[turn % 2], half, half))
     if turn % 3 < 2:
         return product
-    routing = Routing(placeholder((tokens,), INT32), placeholder((tokens, 3), INT32))
-    return product._replace(activation="swiglu", routing=routing)
+    return product._replace(activation="swiglu", routing=placeholder_routing(tokens))
 
 
 def _on_tensor_cores(info: DeviceInfo) -> Iterator[Launch]:

@@ -5,15 +5,20 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from cuquant._ops.matmul import streaming
+from cuquant._ops.matmul.product import Routing
 from cuquant._ops.matmul.tilings import sizes_for_each_tiling
-from cuquant._ops.variants import matmul_launch, placeholder_product
+from cuquant._ops.variants import matmul_launch, placeholder, placeholder_product
 from cuquant._runtime.backend import DeviceInfo
-from cuquant._runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from cuquant._runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32
 from cuquant._runtime.kernels import Launch
 from cuquant.formats import Int4
 from cuquant.formats._base import Format, fitting_shape
 
 _HALVES = (BFLOAT16, FLOAT16)
+
+
+def placeholder_routing(slots: int) -> Routing:
+    return Routing(placeholder((slots,), INT32), placeholder((slots, 3), INT32))
 
 
 def _of_format(info: DeviceInfo, format: Format, turn: int) -> Iterator[Launch]:

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from cuquant._ops.matmul import streaming, tiled, vendor
-from cuquant._ops.matmul.product import Product, Routing
+from cuquant._ops.matmul.product import Product
 from cuquant._ops.variants import placeholder, placeholder_product
 from cuquant._runtime.backend import DeviceInfo
-from cuquant._runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, UINT8, DType
+from cuquant._runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, UINT8, DType
 from cuquant._runtime.kernels import Launch
+from cuquant.bench.every_matmul import placeholder_routing
 from cuquant.formats import NF4
 from cuquant.formats._base import Format, resolve
 from cuquant.formats._dense import Dense
@@ -32,7 +33,7 @@ def tiled_launches(info: DeviceInfo) -> Iterator[Launch]:
     for turn, format in enumerate(_TILED, start):
         product = _product(format, (BFLOAT16, FLOAT16)[turn % 2], turn)
         if turn % 5 == 0:
-            product = product._replace(routing=Routing(placeholder((_TOKENS,), INT32), placeholder((1, 3), INT32)))
+            product = product._replace(routing=placeholder_routing(_TOKENS))
         if streaming.takes(info, product) and (tilings := tiled.tilings_for(info, streaming.feed_of(product))):
             yield tiled.plan_with(tilings[turn // 2 % len(tilings)], product)
     for turn, format in enumerate(_DECODED, start):

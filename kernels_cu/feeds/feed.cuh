@@ -75,6 +75,7 @@ template <class Tile, class Decoder> struct Feed {
 // out its rows: each loads and converts the scales of a quarter of them, and shuffles pass them round.
 template <class Tile, class Loaded, int SPAN> struct ScaleFetch {
     static constexpr int OWN = Tile::OCTETS / 4, SPANS = STEP / SPAN;
+    static_assert(Tile::OCTETS % 4 == 0);
 
     template <class T> struct Converted {
         T value[OWN][SPANS];

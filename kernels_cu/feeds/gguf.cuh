@@ -15,6 +15,7 @@ template <class Tile, class Decoder, int LANE_BYTES = 2> struct BlockFeed : Feed
     // An odd number of chunks, so that eight rows lie in different banks.
     static constexpr int PITCH = (ceil_div(ROW_BYTES + (SKEWED ? CHUNK - 2 : 0), CHUNK) | 1) * CHUNK;
     static constexpr int STAGE_BYTES = Tile::ROWS * PITCH;
+    static_assert(Tile::COLUMNS % VALUES == 0, "a stage holds whole blocks");
 
     LineCopier<Tile::THREADS, Tile::ROWS, ROW_BYTES, PITCH, 8, SKEWED> copier;
     u32 own_offset, own_skew, own_bytes = kept(LANE_BYTES * Tile::member());

@@ -1,4 +1,4 @@
-// How the streaming matmul divides its work.
+// How the streaming and tiled matmuls divide their work.
 #pragma once
 #include "ops/matmul.cuh"
 
@@ -21,8 +21,6 @@ template <int ROW_WARPS, int ROW_TILES_, int K_WARPS_, int TOKEN_TILES_, int STA
     // With so many tokens it costs less to put the weights in x's order than x in theirs.
     static constexpr bool HAS_MANY_TOKENS = TOKEN_TILES > 4;
 
-    static_assert(OCTETS % 4 == 0, "the lanes of a quad share out its rows' scales");
-    static_assert(K_WARPS % 2 == 0, "a stage holds whole blocks of 256");
     static_assert(HALF % SPLIT == 0, "the blocks of a cluster share out the final sums");
 
     static DEVICE u32 lane() { return threadIdx.x % WARP; }

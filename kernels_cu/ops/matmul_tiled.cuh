@@ -6,16 +6,8 @@
 #pragma once
 #include "ops/matmul_streaming.cuh"
 
-// A Tiling without two of its limits, since shared memory and registers are shorter with so many tokens. K_WARPS may
-// be 1 unless a feed stages blocks of 256, and ROW_TILES may be 1 for the untuned feed.
-template <int ROW_WARPS, int ROW_TILES_, int K_WARPS_, int TOKEN_TILES, int STAGES, int SPLIT>
-struct WideTiling : Tiling<ROW_WARPS, 2, 2, TOKEN_TILES, STAGES, SPLIT> {
-    static constexpr int K_WARPS = K_WARPS_, THREADS = WARP * ROW_WARPS * K_WARPS, COLUMNS = STEP * K_WARPS;
-    static constexpr int ROW_TILES = ROW_TILES_, OCTETS = 2 * ROW_TILES, ROWS = 8 * OCTETS * ROW_WARPS, HALF = ROWS / 2;
-
-    static DEVICE u32 k_warp() { return threadIdx.x / WARP % K_WARPS; }
-    static DEVICE u32 first_row() { return threadIdx.x / WARP / K_WARPS % ROW_WARPS * 16 * ROW_TILES; }
-};
+// Selects the WarpProduct below.
+template <int... SIZES> struct WideTiling : Tiling<SIZES...> {};
 
 // A feed's offsets or second term would cost arithmetic for every token. Adding them to the weights costs some only
 // once, and rounds each weight once. Such feeds' pairs are all below 2^(UNIT + 5).

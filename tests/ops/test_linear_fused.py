@@ -14,7 +14,7 @@ from cuquant.formats._dense import Dense
 from tests.support import byte_weights, linear_checks
 from tests.support.compare import BF16, F16, F32, FLOATS, ROUNDOFF, assert_rounds_from, assert_same
 from tests.support.devices import ONE_OF_EACH
-from tests.support.feeds import TUNED, feed_of
+from tests.support.feeds import TUNED, feed_of, last_feed
 from tests.support.linear_checks import FUNCTIONS, check, expected, weight
 from tests.support.samples import int4_weight, normal, quantized
 
@@ -94,7 +94,7 @@ def test_a_feed_with_swiglu_a_residual_experts_and_extreme_magnitudes(device, rn
         w = weight(rng, format, shape, F16, w_scale)
         x, bias = normal(rng, (3, shape[-1]), F16, x_scale), normal(rng, shape[:-1], F16)
         check(device, x, w, bias, activation="swiglu", dtype=F32, **options)
-        assert f"Fed<{feed.name}," in device.launches[-1].source.splitlines()[-2]
+        assert last_feed(device) == feed.name
 
 
 @pytest.mark.devices("sm_90", "gpu")

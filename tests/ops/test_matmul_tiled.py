@@ -15,7 +15,7 @@ from tests.emulator.gpu import DEVICES
 from tests.ops.test_matmul_streaming import check_exactly, deep, tuned_shape
 from tests.support import linear_checks
 from tests.support.compare import BF16, F16, F32
-from tests.support.feeds import feed_of
+from tests.support.feeds import feed_of, last_feed
 from tests.support.linear_plans import force_tiling, patch_planning
 from tests.support.samples import VARIANTS, int4_weight, normal, quantized
 
@@ -47,7 +47,7 @@ def check_feed(device, rng, monkeypatch, format, dtype, warps):
     tiling = force(device, monkeypatch, format, warps)
     w = quantized(rng, format, tuned_shape(format, tiling.rows + 5, deep(tiling) + 64), dtype)
     check(device, normal(rng, (61, w.shape[1]), dtype), w)
-    assert f"Fed<{feed_of(format).name}," in device.launches[-1].source.splitlines()[-2]
+    assert last_feed(device) == feed_of(format).name
 
 
 def check_tiling(device, rng, tiling, group_size, dtype):
@@ -75,6 +75,8 @@ def test_a_cluster_is_exact_on_ragged_shapes(device, rng, monkeypatch):
         (formats.HQQ(), BF16, LARGE),  # no scales on the sums, and folded rows
         (formats.Q4_K(), BF16, MEDIUM),  # offsets
         (formats.Q2_K(), F16, MEDIUM),  # two terms
+        (formats.Q5_K(), F16, MEDIUM),  # top bits that two octets share
+        (formats.PackedInt(symmetric=False), BF16, MEDIUM),  # zero points
     ],
     ids=str,
 )
@@ -91,7 +93,7 @@ def test_merged_offsets_beyond_the_range_of_float16(device, rng, monkeypatch):
     heads[...] = np.array(sizes)[:, None]
     heads[8, 0, 0] = np.nan
     check(device, normal(rng, (33, 128), F16), QTensor(formats.Q4_1(), (9, 128), data=data))
-    assert "Q4_1Feed" in device.launches[-1].source.splitlines()[-2]
+    assert last_feed(device) == "Q4_1Feed"
 
 
 @on_hopper
