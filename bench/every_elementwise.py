@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 from cuquant._ops import conditioning, elementwise
 from cuquant._ops.elementwise_apply import plan_elementwise
-from cuquant._ops.elementwise_axes import permuted
 from cuquant._ops.elementwise_operands import AboveDiagonal, IndexedRows, Number, Values
 from cuquant._ops.layout import plan_move
+from cuquant._ops.strided import permuted
 from cuquant._ops.variants import placeholder
 from cuquant._runtime.backend import DeviceInfo
 from cuquant._runtime.dtypes import FLOAT32, FLOATS, INDICES, INT8

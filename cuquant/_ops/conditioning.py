@@ -7,30 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from cuquant._ops.elementwise_apply import Function, apply, broadcast_shape
+from cuquant._ops.elementwise_apply import Function, apply
 from cuquant._ops.elementwise_operands import AboveDiagonal, IndexedRows, Operand, Values
-from cuquant._ops.embedding import require_in_range
+from cuquant._ops.operand_checks import broadcast_shape, require_rows_for
 from cuquant._runtime import checks
-from cuquant._runtime.array import Array
 from cuquant._runtime.call import Call
 from cuquant._runtime.dtypes import FLOATS, INDICES
 from cuquant._runtime.libraries import wrap
-from cuquant.formats._base import Shape
 
 MODULATE = Function("Modulate", lambda x, scale, shift: x * (1 + scale) + shift)
 GATE_ADD = Function("GateAdd", lambda x, y, gate: x + y * gate)
 HIDE = Function("Hide", lambda x, hidden: np.where(hidden, np.float32(-np.inf), x))
-
-
-def require_rows_for(shape: Shape, tables: Mapping[str, Array], indices: Array) -> None:
-    if not shape:
-        raise ValueError("x must have rows for indices to go with, got shape ()")
-    for name, table in tables.items():
-        if len(table.shape) != 2 or table.shape[1] not in (1, shape[-1]):
-            raise ValueError(f"with indices, {name} must have shape (rows, {shape[-1]}), got {table.shape}")
-    lengths = zip(indices.shape[::-1], shape[-2::-1], strict=False)
-    if len(indices.shape) >= len(shape) or any(length not in (1, wanted) for length, wanted in lengths):
-        raise ValueError(f"indices must broadcast to {shape[:-1]}, one for each row of x, got shape {indices.shape}")
 
 
 def _conditioned(
@@ -45,10 +32,7 @@ def _conditioned(
     call = Call({**arrays, "indices": chosen})
     if chosen is not None:
         require_rows_for(shape, tables, chosen)
-        for name, table in tables.items():
-            if call.device is None:
-                require_in_range(chosen.numpy(), "indices", table.shape[0], f"{name}'s rows")
-            operands.append(IndexedRows(table, chosen))
+        operands += [IndexedRows(table, chosen) for table in tables.values()]
     return apply(call, function, operands, call.result(shape, arrays["x"].dtype, dtype, out))
 
 

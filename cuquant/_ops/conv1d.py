@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cuquant._ops.elementwise_axes import broadcast_strides, strided_struct, widest_run
 from cuquant._ops.host_slabs import slabs_within, store
-from cuquant._ops.signal_common import bounded, copy_with_zeros, floats, readable
+from cuquant._ops.operand_checks import floats, optional_vector
+from cuquant._ops.signal_common import bounded, copy_with_zeros
+from cuquant._ops.strided import broadcast_strides, readable, strided_struct, widest_run
 from cuquant._runtime.arguments import Struct, divisor, reads, reads_optional, writes
 from cuquant._runtime.array import Array
 from cuquant._runtime.backend import DeviceInfo
@@ -78,7 +79,7 @@ def conv1d(
     sequences, channels, length = source.shape
     kernel = floats(weight, "weight", "C_out", channels, "K")
     rows, taps = kernel.shape[0], bounded(kernel.shape[2], "weight's number of taps", 1)
-    offsets = None if bias is None else floats(bias, "bias", rows)
+    offsets = optional_vector(bias, "bias", rows)
     stride, padding = bounded(stride, "stride", 1), bounded(padding, "padding", 0)
     padded = length + 2 * padding
     if length and padded < taps:

@@ -8,25 +8,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cuquant._ops.elementwise_axes import (
+from cuquant._ops.host_slabs import Slab, fill
+from cuquant._ops.operand_checks import floats, optional_vector
+from cuquant._ops.signal_common import SLAB_VALUES, along, at_least_three, bounded, copy_with_zeros, row_runs, two_axes
+from cuquant._ops.strided import (
     Axes,
     broadcast_strides,
     lengths_struct,
     merged_axes,
+    readable,
     strided_struct,
     widest_run,
-)
-from cuquant._ops.host_slabs import Slab, fill
-from cuquant._ops.signal_common import (
-    SLAB_VALUES,
-    along,
-    at_least_three,
-    bounded,
-    copy_with_zeros,
-    floats,
-    readable,
-    row_runs,
-    two_axes,
 )
 from cuquant._runtime.arguments import Struct, boolean, divisor, reads, reads_optional, writes
 from cuquant._runtime.array import VECTOR_BYTES, Array
@@ -149,7 +141,7 @@ def depthwise_conv1d(
     axis, channel_axis = two_axes(source.shape, {"axis": axis, "channel_axis": channel_axis})
     kernel = floats(weight, "weight", source.shape[channel_axis], "K")
     count, dilation = bounded(kernel.shape[1], "weight's number of taps", 1), bounded(dilation, "dilation", 1)
-    offsets = None if bias is None else floats(bias, "bias", kernel.shape[0])
+    offsets = optional_vector(bias, "bias", kernel.shape[0])
     if not isinstance(padding, str) or padding not in ("causal", "same"):
         raise ValueError(f'padding must be "causal" or "same", got {padding!r}')
     lead = (count - 1 if padding == "causal" else count // 2) * dilation

@@ -10,9 +10,10 @@ import ml_dtypes
 import numpy as np
 
 from cuquant._ops import activations
-from cuquant._ops.elementwise_apply import Function, apply, broadcast_shape
-from cuquant._ops.elementwise_axes import sliced
+from cuquant._ops.elementwise_apply import Function, apply
 from cuquant._ops.elementwise_operands import Number, Operand, Values
+from cuquant._ops.operand_checks import broadcast_shape
+from cuquant._ops.strided import sliced
 from cuquant._runtime import checks
 from cuquant._runtime.call import Call
 from cuquant._runtime.dtypes import BFLOAT16, FLOATS, DType

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cuquant._ops.elementwise_axes import (
+from cuquant._ops.elementwise_operands import Operand, Values
+from cuquant._ops.host_slabs import Slab, fill
+from cuquant._ops.strided import (
     broadcast_strides,
     has_whole_strides,
     lengths_struct,
@@ -18,14 +20,12 @@ from cuquant._ops.elementwise_axes import (
     strided_struct,
     widest_run,
 )
-from cuquant._ops.elementwise_operands import Operand, Values
-from cuquant._ops.host_slabs import Slab, fill
 from cuquant._runtime.arguments import Struct, writes
 from cuquant._runtime.array import Array
 from cuquant._runtime.call import Call, Result
 from cuquant._runtime.checks import ceil_div
 from cuquant._runtime.kernels import Launch
-from cuquant.formats._base import Floats, Shape
+from cuquant.formats._base import Floats
 
 _THREADS = 128
 _MOST_AXES_IN_REGISTERS = 6  # for several runs at once
@@ -81,7 +81,7 @@ def write(call: Call, function: Function, operands: Sequence[Operand], out: Arra
     if out.size and call.device is None:
         _apply_on_host(function, operands, out.numpy())
     elif out.size:
-        call.launch(plan_elementwise(function, [operand.aligned(call) for operand in operands], out))
+        call.launch(plan_elementwise(function, [operand.readable(call) for operand in operands], out))
 
 
 def strided_target(call: Call, result: Result, operands: Sequence[Operand]) -> Array:
@@ -96,14 +96,3 @@ def strided_target(call: Call, result: Result, operands: Sequence[Operand]) -> A
 def apply(call: Call, function: Function, operands: Sequence[Operand], result: Result) -> Any:
     write(call, function, operands, strided_target(call, result, operands))
     return call.finish()[0]
-
-
-def broadcast_shape(shapes: Mapping[str, Shape]) -> Shape:
-    first, *others = shapes.values()
-    if all(shape == first for shape in others):
-        return first
-    try:
-        return np.broadcast_shapes(first, *others)
-    except ValueError:
-        got = ", ".join(f"{name} {shape}" for name, shape in shapes.items())
-        raise ValueError(f"the shapes must broadcast together, got {got}") from None

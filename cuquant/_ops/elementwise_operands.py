@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cuquant._ops.elementwise_axes import Strides, broadcast_strides, has_whole_strides, sliced, strided_struct
 from cuquant._ops.host_slabs import Slab
+from cuquant._ops.strided import Strides, broadcast_strides, readable, sliced, strided_struct
 from cuquant._runtime.arguments import Struct, reads
 from cuquant._runtime.array import Array
 from cuquant._runtime.call import Call
@@ -22,10 +22,6 @@ def _part(values: NDArray[Any], slab: Slab) -> NDArray[Any]:
     """What broadcasts to the slab. It stays small, so that no value is converted twice."""
     values = values[(None,) * (len(slab) - values.ndim)]
     return values[tuple(slice(None) if length == 1 else cut for length, cut in zip(values.shape, slab, strict=True))]
-
-
-def _aligned(call: Call, array: Array) -> Array:
-    return array if has_whole_strides(array) else call.copy_of(array)
 
 
 class Operand(ABC):
@@ -48,7 +44,8 @@ class Operand(ABC):
         """Whether writing one place of `out` may change what another needs."""
         return False
 
-    def aligned(self, call: Call) -> Operand:
+    def readable(self, call: Call) -> Operand:
+        """With a copy in place of any array whose elements are misaligned."""
         return self
 
 
@@ -84,8 +81,8 @@ class Values(Operand):
     def is_spoiled_by(self, out: Array) -> bool:
         return not out.is_same_view(self.array) and out.overlaps(self.array)
 
-    def aligned(self, call: Call) -> Operand:
-        return Values(_aligned(call, self.array))
+    def readable(self, call: Call) -> Operand:
+        return Values(readable(call, self.array))
 
 
 @dataclass(slots=True)
@@ -117,8 +114,8 @@ class IndexedRows(Operand):
     def is_spoiled_by(self, out: Array) -> bool:
         return out.overlaps(self.table) or out.overlaps(self.indices)
 
-    def aligned(self, call: Call) -> Operand:
-        return IndexedRows(_aligned(call, self.table), _aligned(call, self.indices))
+    def readable(self, call: Call) -> Operand:
+        return IndexedRows(readable(call, self.table), readable(call, self.indices))
 
 
 @dataclass(slots=True)

@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from cuquant._ops.elementwise import DIVIDE, MULTIPLY
 from cuquant._ops.elementwise_apply import Function, apply, plan_elementwise, strided_target, write
-from cuquant._ops.elementwise_axes import (
+from cuquant._ops.elementwise_operands import Number, Values
+from cuquant._ops.operand_checks import in_order
+from cuquant._ops.strided import (
     Axes,
     broadcast_strides,
     has_whole_strides,
     lengths_struct,
     merged_axes,
     permuted,
+    readable,
     sliced,
     strided_struct,
     widest_run,
 )
-from cuquant._ops.elementwise_operands import Number, Values
 from cuquant._runtime import checks
 from cuquant._runtime.arguments import reads, writes
 from cuquant._runtime.array import Array
@@ -64,7 +66,7 @@ def _move(call: Call, source: Array, target: Array) -> None:
     if not target.size:
         return
     if call.device is not None and source.dtype in FLOATS:
-        call.launch(plan_move(source if has_whole_strides(source) else call.copy_of(source), target))
+        call.launch(plan_move(readable(call, source), target))
     elif call.device is not None:
         call.launch(plan_copy(source, target))
     elif source.dtype == target.dtype:
@@ -104,9 +106,8 @@ def transpose(x: Any, *, axes: Sequence[int] | None = None, dtype: Any = None, o
     """
     source = wrap(x, "x").require_dtype("x", _MOVABLE)
     count = len(source.shape)
-    if axes is not None and not isinstance(axes, Iterable):
-        raise TypeError(f"axes must be a sequence of integers, got {axes!r}")
-    order = list(range(count))[::-1] if axes is None else [checks.axis(axis, "each of axes", count) for axis in axes]
+    axes = range(count)[::-1] if axes is None else in_order(axes, "axes", "a sequence of integers")
+    order = [checks.axis(axis, "each of axes", count) for axis in axes]
     if sorted(order) != list(range(count)):
         raise ValueError(f"axes must name each of x's {count} axes once, got {axes}")
     call, view = Call({"x": source}), permuted(source, order)

@@ -11,10 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cuquant._ops import activations
-from cuquant._ops.conditioning import require_rows_for
-from cuquant._ops.elementwise_apply import broadcast_shape
-from cuquant._ops.elementwise_axes import has_whole_strides
-from cuquant._ops.embedding import require_in_range
 from cuquant._ops.host_slabs import Slab
 from cuquant._ops.norms_launch import (
     Modulation,
@@ -25,7 +21,9 @@ from cuquant._ops.norms_launch import (
     plan_softmax,
     row_steps,
 )
+from cuquant._ops.operand_checks import broadcast_shape, optional_vector, require_rows_for
 from cuquant._ops.slices_host import EXPONENTIALS, MOMENTS, SUM_OF_SQUARES, State, normalize_on_host
+from cuquant._ops.strided import has_whole_strides
 from cuquant._runtime import checks
 from cuquant._runtime.array import Array, broadcast, packed_strides
 from cuquant._runtime.call import Call
@@ -40,13 +38,6 @@ def _checked_rows(x: Any) -> Array:
     if not source.shape:
         raise ValueError("x must have at least one axis, got shape ()")
     return source
-
-
-def _checked_vector(value: Any, name: str, length: int) -> Array | None:
-    vector = None if value is None else wrap(value, name).require_dtype(name, FLOATS)
-    if vector is not None and vector.shape != (length,):
-        raise ValueError(f"{name} must have shape ({length},), got {vector.shape}")
-    return vector
 
 
 def _checked_eps(eps: Any) -> float:
@@ -103,7 +94,7 @@ def _rms_norm_on_host(
     normalize_on_host(SUM_OF_SQUARES, normalized, x, (x.ndim - 1,), out)
 
 
-def _readable(call: Call, array: Array) -> Array:
+def _with_row_steps(call: Call, array: Array) -> Array:
     return array if has_whole_strides(array) and row_steps(array) else call.copy_of(array)
 
 
@@ -116,10 +107,7 @@ def _rms_norm(call: Call, x: Array, eps: float, modulation: Modulation | None, d
     elif target.size:
         x = x if has_rows(x, len(x.shape) - 1) else call.copy_of(x)
         if modulation is not None:
-            scale, shift, indices = modulation
-            modulation = Modulation(
-                _readable(call, scale), _readable(call, shift), indices and _readable(call, indices)
-            )
+            modulation = Modulation._make(array and _with_row_steps(call, array) for array in modulation)
         weight = weight and call.packed(weight)
         _launch_all(call, plan_rms_norm(call.info, x, weight, eps, modulation, target, call.temporary))
     return call.finish()[0]
@@ -128,7 +116,7 @@ def _rms_norm(call: Call, x: Array, eps: float, modulation: Modulation | None, d
 def rms_norm(x: Any, weight: Any = None, *, eps: float = 1e-6, dtype: Any = None, out: Any = None) -> Any:
     """`x / sqrt(mean(x**2) + eps) * weight` over the last axis, in float32 and rounded once. `out` may be `x`."""
     source = _checked_rows(x)
-    call = Call({"x": source, "weight": _checked_vector(weight, "weight", source.shape[-1])})
+    call = Call({"x": source, "weight": optional_vector(weight, "weight", source.shape[-1])})
     return _rms_norm(call, source, _checked_eps(eps), None, dtype, out)
 
 
@@ -158,7 +146,7 @@ def rms_modulate(
     }
     chosen = None if indices is None else wrap(indices, "indices").require_dtype("indices", INDICES)
     call = Call(
-        {"x": source, **tables, "indices": chosen, "weight": _checked_vector(weight, "weight", source.shape[-1])}
+        {"x": source, **tables, "indices": chosen, "weight": optional_vector(weight, "weight", source.shape[-1])}
     )
     if chosen is None:
         shape = broadcast_shape({"x": source.shape} | {name: table.shape for name, table in tables.items()})
@@ -166,9 +154,6 @@ def rms_modulate(
         scales, shifts = (broadcast(table, shape) for table in tables.values())
     else:
         require_rows_for(source.shape, tables, chosen)
-        for name, table in tables.items():
-            if call.device is None:
-                require_in_range(chosen.numpy(), "indices", table.shape[0], f"{name}'s rows")
         scales, shifts = (broadcast(table, (table.shape[0], source.shape[-1])) for table in tables.values())
         chosen = _as_column(broadcast(chosen, source.shape[:-1]))
     return _rms_norm(call, source, eps, Modulation(scales, shifts, chosen), dtype, out)
@@ -238,7 +223,7 @@ def group_norm(
     if activation is not None and not (isinstance(activation, str) and activation == "silu"):
         error = ValueError if isinstance(activation, str) else TypeError
         raise error(f"activation must be 'silu' or None, got {activation!r}")
-    affine = _checked_vector(weight, "weight", channels), _checked_vector(bias, "bias", channels)
+    affine = optional_vector(weight, "weight", channels), optional_vector(bias, "bias", channels)
     call, silu = Call({"x": source, "weight": affine[0], "bias": affine[1]}), activation is not None
     target = call.target(call.result(source.shape, source.dtype, dtype, out), in_place_of="x")
     if target.size and call.device is None:

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from cuquant._ops import slices_host
-from cuquant._ops.elementwise_axes import permuted
 from cuquant._ops.reductions_launch import Reduction, plan_reduction
 from cuquant._ops.slices import Slices, other_axes, slices_of
+from cuquant._ops.strided import permuted
 from cuquant._runtime import checks
 from cuquant._runtime.arguments import Struct
 from cuquant._runtime.array import Array

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cuquant._ops.elementwise_axes import broadcast_strides, lengths_struct, merged_axes, strided_struct, widest_run
 from cuquant._ops.host_slabs import Slab, fill
-from cuquant._ops.signal_common import SLAB_VALUES, along, at_least_three, readable, two_axes
+from cuquant._ops.operand_checks import in_order
+from cuquant._ops.signal_common import SLAB_VALUES, along, at_least_three, two_axes
+from cuquant._ops.strided import broadcast_strides, lengths_struct, merged_axes, readable, strided_struct, widest_run
 from cuquant._runtime import checks
 from cuquant._runtime.arguments import Struct, boolean, divisor, reads, writes
 from cuquant._runtime.array import VECTOR_BYTES, Array
@@ -118,12 +119,11 @@ def _resize_on_host(x: NDArray[Any], rows: ResizedAxis, columns: ResizedAxis, ou
     fill(out, values_of, max(SLAB_VALUES // shrinkage, 1))
 
 
-def _pair(value: Any, name: str) -> tuple[Any, Any]:
-    try:
-        first, second = value
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"{name} must be a pair of integers, got {value!r}") from None
-    return first, second
+def _pair(value: Any, name: str) -> tuple[Any, ...]:
+    items = in_order(value, name, "a pair of integers")
+    if len(items) != 2:
+        raise ValueError(f"{name} must be a pair of integers, got {value!r}")
+    return items
 
 
 def resize_bilinear(

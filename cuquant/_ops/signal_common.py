@@ -8,27 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cuquant._ops.elementwise_axes import Axes, has_whole_strides
+from cuquant._ops.strided import Axes
 from cuquant._runtime import checks
 from cuquant._runtime.arguments import Struct, divisor
-from cuquant._runtime.array import Array
-from cuquant._runtime.call import Call
-from cuquant._runtime.dtypes import FLOATS
-from cuquant._runtime.libraries import wrap
 from cuquant.formats._base import Floats, Shape
 
 SLAB_VALUES = 1 << 17
 _LARGEST = 2**31 - 1  # so that the product of two fits in 64 bits
-
-
-def floats(value: Any, name: str, *axes: str | int) -> Array:
-    """A float array with these axes: each is a length, or a name for any length."""
-    array = wrap(value, name).require_dtype(name, FLOATS)
-    pairs = zip(axes, array.shape, strict=False)
-    if len(array.shape) != len(axes) or any(isinstance(axis, int) and axis != length for axis, length in pairs):
-        expected = ", ".join(map(str, axes)) + "," * (len(axes) == 1)
-        raise ValueError(f"{name} must have shape ({expected}), got {array.shape}")
-    return array
 
 
 def bounded(value: Any, name: str, minimum: int) -> int:
@@ -47,11 +33,6 @@ def two_axes(shape: Shape, axes: dict[str, Any]) -> tuple[int, int]:
     if first == second:
         raise ValueError(f"{' and '.join(axes)} must be different axes, got axis {first} twice")
     return first, second
-
-
-def readable(call: Call, x: Array) -> Array:
-    """The kernels take any strides, but not a misaligned element."""
-    return x if has_whole_strides(x) else call.copy_of(x)
 
 
 def at_least_three(axes: Axes) -> Axes:

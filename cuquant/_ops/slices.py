@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from cuquant._ops.elementwise_axes import has_whole_strides, merged_axes
+from cuquant._ops.strided import has_whole_strides, merged_axes
 from cuquant._runtime.arguments import Pointer, Struct, divisor, reads, writes
 from cuquant._runtime.array import VECTOR_BYTES, Array, packed_strides
 from cuquant._runtime.backend import DeviceInfo

@@ -45,7 +45,8 @@ def _moments(values: Floats, axes: tuple[int, ...]) -> State:
 
 def _merge_moments(a: State, b: State) -> State:
     count, distance = a[0] + b[0], b[1] - a[1]
-    return count, a[1] + distance * (b[0] / count), a[2] + b[2] + distance**2 * (a[0] * b[0] / count)
+    share = b[0] / max(count, 1)  # an empty array too may have several slabs
+    return count, a[1] + distance * share, a[2] + b[2] + distance**2 * (a[0] * share)
 
 
 def _exponentials(values: Floats, axes: tuple[int, ...]) -> State:

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cuquant._ops.elementwise_axes import broadcast_strides, strided_struct
 from cuquant._ops.host_slabs import Slab, fill
-from cuquant._ops.signal_common import SLAB_VALUES, floats, readable, row_runs
+from cuquant._ops.operand_checks import floats
+from cuquant._ops.signal_common import SLAB_VALUES, row_runs
+from cuquant._ops.strided import broadcast_strides, readable, strided_struct
 from cuquant._runtime.arguments import Argument, Struct, divisor, reads, writes
 from cuquant._runtime.array import VECTOR_BYTES, Array
 from cuquant._runtime.call import Call

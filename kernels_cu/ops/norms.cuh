@@ -33,7 +33,7 @@ struct Unmodulated : WithoutOperands {
     DEVICE f32 of(f32 x, NoOperands, int) const { return x; }
 };
 
-// An operand with a row for each row of x, or for each index. Its step along a row is 1, or 0 if RUN is 1.
+// An operand with a row for each row of x, or for each index. Its step along a row is 1 unless RUN is 1.
 template <class T> struct RowTable {
     const T* data;
     TwoAxes rows;

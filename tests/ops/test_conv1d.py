@@ -29,8 +29,9 @@ def test_a_worked_value(device):
 def test_three_taps_as_in_whisper(device, rng, dtype, stride):
     """More than one stage, and more than one tile each way, all ragged."""
     check(device, "conv1d", *layer(rng, dtype, 2, 7 if dtype == F32 else 40, 136, 131, 3), stride=stride, padding=1)
-    device.assert_launched("conv1d_portable" if dtype == F32 else "conv1d_tensor")
-    assert device.is_host or dtype == F32 or "ThreeTaps" in variant(device)
+    on_tensor_cores = not device.is_host and device.info.arch >= 80 and dtype != F32
+    device.assert_launched("conv1d_tensor" if on_tensor_cores else "conv1d_portable")
+    assert not on_tensor_cores or "ThreeTaps" in variant(device)
 
 
 @pytest.mark.devices("sm_75", "sm_80")

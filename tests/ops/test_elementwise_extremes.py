@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import cuquant
-from tests.ops.test_large_indexes import ending_in
 from tests.support.compare import F16, assert_same
+from tests.support.large import ending_in, only_last_blocks
 from tests.support.samples import small_integers
 
 sanitized = pytest.mark.devices("sm_90", "gpu", gpu_marks=["sanitize"])
@@ -14,10 +14,8 @@ large = pytest.mark.devices("sm_90", "gpu", gpu_marks=["large"])
 
 @pytest.fixture
 def last_blocks(device):
-    with device.only_blocks(range(-4, 0)):
+    with only_last_blocks(device, 4):
         yield
-    if device.is_real:
-        device.cupy.get_default_memory_pool().free_all_blocks()
 
 
 @sanitized

@@ -8,6 +8,7 @@ from cuquant import QTensor, formats
 from cuquant._ops.matmul import routes
 from tests.support import reference
 from tests.support.compare import F16, F32, assert_rounds_from, assert_same, rounded
+from tests.support.large import ending_in, only_last_blocks
 from tests.support.samples import int4_weight, normal, random_bytes, small_integers
 
 pytestmark = pytest.mark.devices("sm_90", "gpu", gpu_marks=["large"])
@@ -16,16 +17,8 @@ pytestmark = pytest.mark.devices("sm_90", "gpu", gpu_marks=["large"])
 @pytest.fixture(autouse=True)
 def _last_blocks(device, monkeypatch):
     monkeypatch.setattr(routes, "vendor_slabs", lambda *arguments: None)  # it is our kernels' indexes that matter
-    with device.only_blocks(range(-16, 0)):
+    with only_last_blocks(device, 16):
         yield
-    if device.is_real:
-        device.cupy.get_default_memory_pool().free_all_blocks()
-
-
-def ending_in(device, values, length):
-    array = device.zeros((length, *values.shape[1:]), values.dtype)
-    device.write(array[-len(values) :], values)
-    return array
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,9 @@ import pytest
 
 import cuquant
 from cuquant._runtime.libraries import wrap
-from tests.ops.test_large_indexes import ending_in
 from tests.support import reference_norms as reference
 from tests.support.compare import BF16, assert_rounds_from
+from tests.support.large import ending_in, only_last_blocks
 from tests.support.samples import normal
 
 pytestmark = pytest.mark.devices("sm_90", "gpu", gpu_marks=["large"])
@@ -17,10 +17,8 @@ pytestmark = pytest.mark.devices("sm_90", "gpu", gpu_marks=["large"])
 
 @pytest.fixture(autouse=True)
 def _last_block(device):
-    with device.only_blocks([-1]):
+    with only_last_blocks(device, 1):
         yield
-    if device.is_real:
-        device.cupy.get_default_memory_pool().free_all_blocks()
 
 
 def test_many_rows(device, rng):

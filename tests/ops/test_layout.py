@@ -139,6 +139,7 @@ ONES = np.ones((2, 4), F32)
         ("transpose", {"axes": (1, -1)}, ValueError, r"axes must name each of x's 2 axes once, got \(1, -1\)"),
         ("transpose", {"axes": (0,)}, ValueError, "axes must name each"),
         ("transpose", {"axes": 1}, TypeError, "axes must be a sequence of integers"),
+        ("transpose", {"axes": {1, 0}}, TypeError, "axes must be a sequence of integers"),
         ("transpose", {"x": ONES.T.astype(np.int32)}, TypeError, "out must be int32, got float32"),
     ],
 )

@@ -9,6 +9,7 @@ import cuquant
 from tests.support import reference_norms as reference
 from tests.support.compare import BF16, F16, F32, FLOATS, ROUNDOFF, assert_rounds_from, assert_same
 from tests.support.devices import ONE_OF_EACH
+from tests.support.foreign import InterfaceOnly
 from tests.support.layouts import LAYOUTS
 from tests.support.samples import normal
 
@@ -155,6 +156,14 @@ def test_views_of_one_projection_are_read_where_they_lie(device, rng):
     expected = reference.rms_modulate(x[:, :, :2], conditions[..., 1, :], conditions[..., 4, :])
     assert_rounds_from(device.get(result), *expected, F32)
     device.assert_launched(*HELD)
+
+
+@pytest.mark.devices("sm_90", "gpu")
+def test_an_axis_of_length_1_may_have_any_stride(device, rng):
+    x = uneven(rng, (1, 5, 7))
+    result = cuquant.softmax(InterfaceOnly(device.put(x), strides=(141, 28, 4)), axis=1)
+    assert_rounds_from(device.get(result), *reference.softmax(x, 1), F32)
+    device.assert_launched(*COLUMNS)
 
 
 @pytest.mark.parametrize(("length", "axis"), [(40, 1), (16385, 1), (40, 0), (4100, 0)])

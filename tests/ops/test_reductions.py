@@ -170,6 +170,10 @@ def test_the_host_merges_slabs(rng, axis, monkeypatch):
         assert_rounds_from(getattr(cuquant, name)(view, axis=axis), *reference.reduced(name, view, axis), F32)
 
 
+def test_no_values_in_several_slabs():
+    assert_same(cuquant.var(np.zeros((0, 300_000), F32)), np.array(np.nan, F32))
+
+
 @pytest.mark.parametrize("axis", [None, 0, 1])
 def test_the_host_makes_no_large_temporary(axis, monkeypatch):
     monkeypatch.setattr("cuquant._runtime.threads.MOST_THREADS", 2)

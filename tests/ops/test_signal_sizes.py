@@ -7,6 +7,7 @@ import cuquant
 from tests.support import reference_signal
 from tests.support.compare import F16, F32, assert_rounds_from
 from tests.support.devices import ONE_OF_EACH
+from tests.support.large import ending_in, only_last_blocks
 from tests.support.reference_signal import LOWPASS
 from tests.support.samples import normal
 from tests.support.signal_checks import check
@@ -34,7 +35,7 @@ VIDEO, TIME_LAST = {"axis": 0, "channel_axis": 1}, {"axis": 2, "channel_axis": 1
 )
 def test_each_kernel_on_ragged_sizes(device, rng, name, shapes, dtype, options, kernel):
     check(device, name, *(normal(rng, shape, dtype) for shape in shapes), **options)
-    assert device.kernels == [kernel] or (kernel == "conv1d_tensor" and device.info.arch < 80)
+    device.assert_launched("conv1d_portable" if kernel == "conv1d_tensor" and device.info.arch < 80 else kernel)
 
 
 def small_layer(rng, name, channels):
@@ -52,30 +53,29 @@ OPS = [
 ]
 
 
-def check_the_last_sequence(device, rng, name, options, sequences, last, blocks):
+def check_the_last_sequence(device, rng, name, options, sequences):
     """Sequences are independent, so the others are left as zeros and their blocks need not run."""
+    last = normal(rng, (1, 2, 8), F16)
     arrays = small_layer(rng, name, last.shape[options.get("channel_axis", 1)])
     exact, slack = getattr(reference_signal, name)(last, *arrays, **options)
-    x, out = (device.zeros((sequences, *shape[1:]), F16) for shape in (last.shape, exact.shape))
-    device.write(x[-1:], last)
+    x, out = ending_in(device, last, sequences), device.zeros((sequences, *exact.shape[1:]), F16)
     placed = {key: device.put(value) if isinstance(value, np.ndarray) else value for key, value in options.items()}
-    with device.only_blocks(range(-blocks, 0)):
-        getattr(cuquant, name)(x, *map(device.put, arrays), out=out, **placed)
+    getattr(cuquant, name)(x, *map(device.put, arrays), out=out, **placed)
     assert_rounds_from(device.get(out[-1:]), exact, slack, F16)
 
 
 @pytest.mark.devices(*ONE_OF_EACH)
 @pytest.mark.parametrize(("name", "options"), OPS)
 def test_more_than_65535_sequences(device, rng, name, options):
-    check_the_last_sequence(device, rng, name, options, 65537, normal(rng, (1, 2, 8), F16), 2)
+    with only_last_blocks(device, 2):
+        check_the_last_sequence(device, rng, name, options, 65537)
 
 
 @pytest.mark.devices("sm_90", "gpu", gpu_marks=["large"])
 @pytest.mark.parametrize(("name", "options"), OPS)
 def test_more_than_2_to_the_31_values(device, rng, name, options):
-    check_the_last_sequence(device, rng, name, options, 2**27 + 3, normal(rng, (1, 2, 8), F16), 2)
-    if device.is_real:
-        device.cupy.get_default_memory_pool().free_all_blocks()
+    with only_last_blocks(device, 2):
+        check_the_last_sequence(device, rng, name, options, 2**27 + 3)
 
 
 @pytest.mark.devices(*ONE_OF_EACH)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from cuquant._runtime.arguments import Pointer, Struct, divisor
 from cuquant._runtime.array import VECTOR_BYTES, Array
+from cuquant._runtime.call import Call
 from cuquant._runtime.dtypes import DType
 from cuquant.formats._base import Shape
 
@@ -55,8 +57,13 @@ def broadcast_strides(array: Array, shape: Shape) -> Strides:
 
 def has_whole_strides(array: Array) -> bool:
     """Whether every element is aligned, which a field of a packed record need not be."""
-    size = array.dtype.itemsize
-    return not (array.pointer % size or any(stride % size for stride in array.strides))
+    strides = (stride for length, stride in zip(array.shape, array.strides, strict=True) if length > 1)
+    return math.gcd(array.pointer, *strides) % array.dtype.itemsize == 0
+
+
+def readable(call: Call, array: Array) -> Array:
+    """The array or a copy: the kernels take any strides, but not a misaligned element."""
+    return array if has_whole_strides(array) else call.copy_of(array)
 
 
 def widest_run(out: Array, strides: Strides, axis: int, source: DType) -> int:
