@@ -28,7 +28,7 @@ _REDUCED = (
 
 def _widths(dtype: DType) -> list[int]:
     """One for each way to hold a row, and one that is read twice: in vectors, then in single values."""
-    return [*(size // dtype.itemsize for size in (1 << 14, 1 << 16, 1 << 17, 1 << 18)), 4095, 16383, 16385]
+    return [*(size // dtype.itemsize for size in (1 << 14, 1 << 16, 1 << 17, 1 << 18)), 4095, 8191, 16385]
 
 
 def _reductions(info: DeviceInfo, dtypes: Iterator[DType]) -> Iterator[Launch]:

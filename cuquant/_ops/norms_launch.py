@@ -30,6 +30,7 @@ _HEADER = "ops/normalize.cuh"
 # The threads of a block and the loads that each holds, for ever longer rows.
 _HELD_VECTORS = ((THREADS, 4), (512, 8), (512, 16))
 _HELD_VALUES = ((THREADS, 16), (512, 32))
+_HELD_MODULATED_VALUES = ((THREADS, 16), (512, 16))  # with the tables' addresses, 32 would spill
 _NO_STEPS = Steps(1, 1, 0, 0)
 
 
@@ -62,6 +63,10 @@ def _in_passes(
     ]
 
 
+def _held(run: int) -> Sequence[tuple[int, int]]:
+    return _HELD_VECTORS if run > 1 else _HELD_VALUES
+
+
 def _plan_rows(
     info: DeviceInfo,
     norm: Struct,
@@ -70,11 +75,11 @@ def _plan_rows(
     run: int,
     out: Slices,
     allocate: Allocate,
-    block_sizes: int | None = None,
+    held: Sequence[tuple[int, int]],
 ) -> list[Launch]:
-    """`words` is the size of the statistic's state. Only the first `block_sizes` sizes of block may hold rows."""
+    """`words` is the size of the statistic's state. Rows too long for any block in `held` are read twice."""
     source, target = slices.struct(as_rows=True), (writes(out.array), out.starts.struct)
-    for threads, runs in (_HELD_VECTORS if run > 1 else _HELD_VALUES)[:block_sizes]:
+    for threads, runs in held:
         if slices.along.size <= threads * runs * run:
             split = whole_rows(slices, threads, run, runs)
             arguments = (norm, source, split.struct, *target)
@@ -95,7 +100,7 @@ def plan_softmax(info: DeviceInfo, x: Array, axis: int, out: Array, allocate: Al
     norm, words, slices, as_rows = Struct("Softmax", ()), 2, _slices(x, (axis,)), has_rows(x, axis)
     run = slices.run(as_rows=as_rows, stored=out.dtype)
     if as_rows:
-        return _plan_rows(info, norm, words, slices, run, _slices(out, (axis,)), allocate)
+        return _plan_rows(info, norm, words, slices, run, _slices(out, (axis,)), allocate, _held(run))
     split, padded = split_columns(info, slices, run)
     before = (norm, slices.struct(as_rows=False), split.struct, padded)
     return _in_passes("normalize_columns", split, before, split.states(slices, words, allocate), (writes(out),))
@@ -143,7 +148,8 @@ def plan_rms_norm(
         run = run if _has_runs(modulation.scale, run) and _has_runs(modulation.shift, run) else 1
     fields = (reads_optional(weight, x.dtype), np.float32(1 / x.shape[-1]), np.float32(eps), then)
     norm = Struct(f"RmsNorm<{CUDA_NAMES[(weight or x).dtype]}, {then.type}>", fields)
-    return _plan_rows(info, norm, 1, slices, run, _slices(out, last), allocate)
+    held = _HELD_MODULATED_VALUES if modulation is not None and run == 1 else _held(run)
+    return _plan_rows(info, norm, 1, slices, run, _slices(out, last), allocate, held)
 
 
 def group_axes(across_batch: bool) -> tuple[int, ...]:
@@ -171,4 +177,4 @@ def plan_group_norm(
     run = 1 if x.shape[3] % run else run
     # Two strides take the registers that a long row needs, and a few long rows are better spread over all SMs.
     block_sizes = 1 if not slices.along.is_adjacent else 2 if slices.starts.size < info.sm_count else None
-    return _plan_rows(info, norm, 4, slices, run, slices._replace(array=out), allocate, block_sizes)
+    return _plan_rows(info, norm, 4, slices, run, slices._replace(array=out), allocate, _held(run)[:block_sizes])

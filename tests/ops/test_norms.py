@@ -101,7 +101,7 @@ def test_softmax_by_each_route_in_place(device, rng, shape, axis, dtype, kernels
 
 
 @pytest.mark.devices(*ONE_OF_EACH, gpu_marks=["sanitize"])
-@pytest.mark.parametrize(("width", "kernels"), [(131, HELD), (8200, HELD), (32772, REREAD * 2)], ids=str)
+@pytest.mark.parametrize(("width", "kernels"), [(131, HELD), (4099, HELD), (8200, HELD), (32772, REREAD * 2)], ids=str)
 def test_rms_modulate_by_each_route_in_place(device, rng, width, kernels):
     arrays = uneven(rng, (3, width)), *normal(rng, (2, 4, width)), np.array([3, 0, 3])
     check(device, "rms_modulate", *arrays, weight=normal(rng, width), in_place=True)
