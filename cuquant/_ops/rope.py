@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import numbers
 from typing import Any
 
 import numpy as np
 
-from cuquant._ops.rope_launch import Heads, Rotation, head_strides, plan_qk_norm_rope, position_strides
+from cuquant._ops.heads import element_strides, head_strides, wrap_heads
+from cuquant._ops.rope_launch import Heads, Rotation, plan_qk_norm_rope
 from cuquant._ops.rope_tables import wrap_positions
 from cuquant._runtime import checks
-from cuquant._runtime.array import Array
+from cuquant._runtime.array import Array, broadcast
 from cuquant._runtime.call import Call
 from cuquant._runtime.dtypes import FLOATS, INDICES, listed
 from cuquant._runtime.libraries import wrap, wrap_optional
@@ -32,16 +32,14 @@ def _require_rows(table: Array, lowest: int, highest: int) -> None:
         )
 
 
-def _broadcast(positions: Array, shape: tuple[int, ...]) -> Array:
+def _for_each_token(positions: Array, shape: tuple[int, ...]) -> Array:
     extra = len(shape) - len(positions.shape)
-    lengths, strides = (1,) * extra + positions.shape, (0,) * extra + positions.strides
+    lengths = (1,) * extra + positions.shape
     # Every token needs its own entry: one position for a whole sequence is more likely a mistaken offset.
     if extra < 0 or lengths[-1] != shape[-1] or any(n not in (1, m) for n, m in zip(lengths, shape, strict=True)):
         allowed = listed(list(dict.fromkeys((shape[-1:], shape))))
         raise ValueError(f"positions must be an integer or have shape {allowed}, got {positions.shape}")
-    strides = tuple(stride if length > 1 else 0 for length, stride in zip(lengths, strides, strict=True))
-    host = None if positions.host is None else np.broadcast_to(positions.host, shape)
-    return dataclasses.replace(positions, shape=shape, strides=strides, host=host)
+    return broadcast(positions, shape)
 
 
 def _checked_rotation(x: Array, table: Any, positions: Any, interleaved: Any) -> Rotation:
@@ -62,19 +60,10 @@ def _checked_rotation(x: Array, table: Any, positions: Any, interleaved: Any) ->
         if math.prod(tokens):
             _require_rows(rows, offset, offset + tokens[-1] - 1)
         return Rotation(rows, None, offset, interleaved)
-    places = _broadcast(wrap_positions(positions).require_dtype("positions", INDICES), tokens)
+    places = _for_each_token(wrap_positions(positions).require_dtype("positions", INDICES), tokens)
     if places.device is None and places.size:
         _require_rows(rows, int(places.numpy().min()), int(places.numpy().max()))
     return Rotation(rows, places, 0, interleaved)
-
-
-def _checked_heads(value: Any, name: str) -> Array:
-    heads = wrap(value, name).require_dtype(name, FLOATS)
-    if len(heads.shape) < 3:
-        raise ValueError(f"{name} must have shape (..., sequence, heads, head_dim), got {heads.shape}")
-    if heads.shape[-1] > MAX_HEAD_DIM:
-        raise ValueError(f"{name}'s head_dim must be at most {MAX_HEAD_DIM}, got {heads.shape[-1]}")
-    return heads
 
 
 def _checked_weight(value: Any, name: str, dim: int) -> Array | None:
@@ -115,7 +104,7 @@ def _launch(call: Call, all_heads: list[Heads], rotation: Rotation, eps: float |
         for source, target, weight in all_heads
     )
     positions = rotation.positions
-    if positions is not None and not position_strides(positions):
+    if positions is not None and not element_strides(positions, 1):
         positions = call.copy_of(positions)
     rotation = rotation._replace(table=packed(rotation.table), positions=positions)
     call.launch(plan_qk_norm_rope(q, k[0] if k else None, rotation, eps))
@@ -165,7 +154,7 @@ def rope(
     the table's rows: the first token's as an integer (default 0), or every token's as an array.
     `out=x` works in place.
     """
-    heads = _checked_heads(x, "x")
+    heads = wrap_heads(x, "x", MAX_HEAD_DIM)
     if table is None:
         raise TypeError("table must be an array from rope_table, got None")
     rotation = _checked_rotation(heads, table, positions, interleaved)
@@ -191,7 +180,7 @@ def qk_norm_rope(
     packed buffer. `eps=None` skips the norm, `table=None` the rotation, and `k=None` returns `(q, None)`.
     `out` is a pair; `out=(q, k)` works in place. See `rope` for the other arguments.
     """
-    queries = _checked_heads(q, "q")
+    queries = wrap_heads(q, "q", MAX_HEAD_DIM)
     dim = queries.shape[-1]
     if eps is not None and (eps := checks.finite_number(eps, "eps")) < 0:
         raise ValueError(f"eps must not be negative, got {eps}")
@@ -200,7 +189,7 @@ def qk_norm_rope(
     q_out, k_out = out or (None, None)
     inputs, outs = {"q": (queries, _checked_weight(q_weight, "q_weight", dim))}, {"out[0]": q_out}
     if k is not None:
-        keys = _checked_heads(k, "k").require_dtype("k", (queries.dtype,))
+        keys = wrap_heads(k, "k", MAX_HEAD_DIM).require_dtype("k", (queries.dtype,))
         if (keys.shape[:-2], keys.shape[-1]) != (queries.shape[:-2], dim):
             raise ValueError(f"k must have q's shape {queries.shape} but for the head count, got {keys.shape}")
         inputs["k"], outs["out[1]"] = (keys, _checked_weight(k_weight, "k_weight", dim)), k_out

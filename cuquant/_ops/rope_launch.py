@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cuquant._ops.heads import element_strides, head_strides
 from cuquant._runtime.arguments import Argument, Struct, boolean, divisor, reads, reads_optional, writes
 from cuquant._runtime.array import VECTOR_BYTES, Array
 from cuquant._runtime.checks import ceil_div
@@ -32,25 +33,6 @@ class Rotation(NamedTuple):
     interleaved: bool
 
 
-def head_strides(array: Array) -> tuple[int, int, int] | None:
-    """The batch, token and head strides in elements, or None if the kernel cannot address the array."""
-    axes, itemsize = len(array.shape), array.dtype.itemsize
-    batch = array.merged_stride(0, axes - 3)
-    token, head = (array.merged_stride(axis, axis + 1) or 0 for axis in (axes - 3, axes - 2))
-    if batch is None or not array.has_adjacent_values() or math.gcd(array.pointer, batch, token, head) % itemsize:
-        return None
-    return batch // itemsize, token // itemsize, head // itemsize
-
-
-def position_strides(positions: Array) -> tuple[int, int] | None:
-    """The batch and token strides in elements, or None if the kernel cannot address the array."""
-    axes, itemsize = len(positions.shape), positions.dtype.itemsize
-    batch, token = positions.merged_stride(0, axes - 1), positions.merged_stride(axes - 1, axes) or 0
-    if batch is None or math.gcd(positions.pointer, batch, token) % itemsize:
-        return None
-    return batch // itemsize, token // itemsize
-
-
 def _vector_length(arrays: list[Array], dim: int, rotary: int) -> int:
     length = math.gcd(dim, rotary // 2)
     for array in arrays:
@@ -70,7 +52,7 @@ def _heads_argument(heads: Heads, count: int) -> Struct:
 def _rotation_argument(rotation: Rotation) -> Struct:
     table, positions = rotation.table, rotation.positions
     types = (FLOAT32 if table is None else table.dtype, INT64 if positions is None else positions.dtype)
-    strides = (positions and position_strides(positions)) or (0, 0)
+    strides = (positions and element_strides(positions, 1)) or (0, 0)
     fields: tuple[Argument, ...] = (
         reads_optional(table, FLOAT32),
         np.int64(0 if table is None else table.shape[1]),
@@ -106,8 +88,10 @@ def plan_qk_norm_rope(q: Heads, k: Heads | None, rotation: Rotation, eps: float 
         divisor(teams),
         np.int32(q_teams),
     )
-    # The kernel waits on memory, so it gains from more warps. Five blocks leave registers for one unit a head.
-    resident = 5 if team_heads == _LANE_UNITS else 1
+    # The kernel waits on memory, so it gains from more warps. Five blocks leave a thread 96 registers, which is enough
+    # for one unit a head, unless vectors are of 8 and lanes differ in their work. Four leave 128.
+    is_lean = vector < 8 or rotary == dim == 2 * vector * lanes
+    resident = 1 if team_heads < _LANE_UNITS else 5 if is_lean else 4
     blocks = ceil_div(batches * sequence * teams * lanes, _THREADS)
     return Launch(
         "ops/rope.cuh",

@@ -24,7 +24,9 @@ _THREADS = 256
 def wrap_positions(positions: Any) -> Array:
     if isinstance(positions, int):
         raise TypeError(f"positions must be an array, a list or a range, such as range({positions}), got an int")
-    return wrap(np.asarray(positions) if isinstance(positions, list | tuple | range) else positions, "positions")
+    if isinstance(positions, list | tuple | range):
+        positions = np.asarray(positions, None if positions else np.int64)  # NumPy would take an empty one for floats
+    return wrap(positions, "positions")
 
 
 def plan_rope_angles(positions: Array, theta: float, out: Array) -> Launch:

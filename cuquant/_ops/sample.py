@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import numbers
 from collections.abc import Mapping
@@ -21,7 +20,7 @@ from cuquant._ops.sample_launch import (
     row_stride,
 )
 from cuquant._runtime import checks
-from cuquant._runtime.array import Array
+from cuquant._runtime.array import Array, broadcast
 from cuquant._runtime.call import Call
 from cuquant._runtime.dtypes import FLOAT32, FLOATS, INDICES, INT32
 from cuquant._runtime.libraries import wrap
@@ -64,7 +63,7 @@ def _sparse_bias(bias: Mapping[Any, Any], vocabulary: int) -> dict[int, float]:
         token = checks.integer(key, "a token in bias")
         if not 0 <= token < vocabulary:
             raise IndexError(f"a token in bias must be at least 0 and below {vocabulary}, the vocabulary, got {token}")
-        is_infinite = isinstance(value, numbers.Real) and math.isinf(value)
+        is_infinite = isinstance(value, numbers.Real) and value in (-math.inf, math.inf)
         values[token] = float(value) if is_infinite else checks.finite_number(value, f"bias[{token}]")
     return values
 
@@ -79,8 +78,7 @@ def _dense_bias(bias: Any, shape: Shape) -> Array:
 
 def _as_rows(call: Call, array: Array, shape: Shape) -> Array:
     """A device array broadcast to `shape`, copied only if its rows are then unevenly spaced."""
-    own = (stride if length > 1 else 0 for length, stride in zip(array.shape, array.strides, strict=True))
-    view = dataclasses.replace(array, shape=shape, strides=(*(0,) * (len(shape) - len(array.shape)), *own))
+    view = broadcast(array, shape)
     return call.copy_of(view) if row_stride(view) is None else view
 
 

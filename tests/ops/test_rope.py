@@ -290,6 +290,7 @@ def test_positions_may_be_a_list():
     quarter_turns = np.array([[[1], [0]], [[0], [1]]], np.float32)
     x = np.array([[[1, 2]], [[1, 2]]], np.float32)
     assert cuquant.rope(x, quarter_turns, positions=[1, 0]).tolist() == [[[-2, 1]], [[1, 2]]]
+    assert cuquant.rope(x[:0], quarter_turns, positions=[]).shape == (0, 1, 2)
 
 
 def test_k_weight_is_checked_without_k():

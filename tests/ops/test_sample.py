@@ -209,6 +209,7 @@ def test_the_logits_are_read_once_and_few_keys_again(device, rng):
         ({"bias": {5: 1.0}}, IndexError, "below 5, the vocabulary, got 5"),
         ({"bias": {"1": 1.0}}, TypeError, "a token in bias must be an integer"),
         ({"bias": {1: np.nan}}, ValueError, r"bias\[1\] must be finite"),
+        ({"bias": {1: 10**400}}, ValueError, r"bias\[1\] must be finite"),
         ({}, TypeError, "out must be int64 or int32"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

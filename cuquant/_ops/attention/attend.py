@@ -12,7 +12,7 @@ from cuquant._ops.attention import host, plans
 from cuquant._ops.attention.kv_cache import KVCache, past_of
 from cuquant._ops.attention.problem import MAX_TOKENS, Past, Problem, band_of, checked_heads, checked_pair, require_fit
 from cuquant._runtime import checks
-from cuquant._runtime.array import Array
+from cuquant._runtime.array import Array, broadcast
 from cuquant._runtime.call import Call
 from cuquant._runtime.dtypes import FLOAT32, FLOATS
 from cuquant._runtime.libraries import wrap
@@ -38,8 +38,7 @@ def _checked_keys(q: Array, k: Any, v: Any, past: Past | None) -> tuple[Array, A
 def _checked_mask(value: Any, q: Array, fewest_keys: int, most_keys: int) -> Array:
     mask = wrap(value, "mask").require_dtype("mask", _MASK_DTYPES)
     rows = q.shape[:-2]
-    added = (1,) * (len(rows) + 1 - len(mask.shape))
-    *lengths, keys = shape = added + mask.shape
+    *lengths, keys = shape = (1,) * (len(rows) + 1 - len(mask.shape)) + mask.shape
     if (
         len(lengths) != len(rows)
         or any(length not in (1, wanted) for length, wanted in zip(lengths, rows, strict=True))
@@ -49,8 +48,7 @@ def _checked_mask(value: Any, q: Array, fewest_keys: int, most_keys: int) -> Arr
         raise ValueError(
             f"mask must broadcast to (..., queries, keys) = ({', '.join(map(str, rows))}, {span}), got {mask.shape}"
         )
-    view = None if mask.host is None else mask.host[(None,) * len(added) + (...,)]
-    return dataclasses.replace(mask, shape=shape, strides=(0,) * len(added) + mask.strides, host=view)
+    return broadcast(mask, shape)
 
 
 def _checked_scale(scale: Any, dim: int) -> float:
@@ -63,12 +61,10 @@ def _checked_scale(scale: Any, dim: int) -> float:
 
 def _addressable_mask(call: Call, mask: Array, leading: tuple[int, ...]) -> Array:
     """With q's leading axes. A copy repeats only those, so that it never grows to queries times keys."""
-    lengths = zip(mask.shape, mask.strides, strict=True)
-    strides = tuple(stride if length > 1 else 0 for length, stride in lengths)
-    spread = dataclasses.replace(mask, shape=leading + mask.shape[-2:], strides=strides)
+    spread = broadcast(mask, leading + mask.shape[-2:])
     if plans.mask_strides(spread) is not None:
         return spread
-    distinct = tuple(n if stride else min(n, 1) for n, stride in zip(mask.shape[-2:], strides[-2:], strict=True))
+    distinct = tuple(n if stride else min(n, 1) for n, stride in zip(mask.shape[-2:], mask.strides[-2:], strict=True))
     return call.copy_of(dataclasses.replace(spread, shape=leading + distinct))
 
 
@@ -135,7 +131,8 @@ def attention(
     if mask is not None:
         problem = problem._replace(mask=_checked_mask(mask, queries, longest + problem.new_keys, most_keys))
 
-    call = Call({"q": queries, "k": keys, "v": values, "mask": problem.mask} | ({} if cached is None else cached.slots))
+    of_cache = {} if cached is None else cached.slots | {"the cache's lengths": cached.lengths}
+    call = Call({"q": queries, "k": keys, "v": values, "mask": problem.mask, **of_cache})
     target = call.target(call.result(queries.shape, queries.dtype, dtype, out))
     if target.size and call.device is None:
         with np.errstate(all="ignore"):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cuquant._ops.attention.problem import MAX_TOKENS, Problem, Stored
-from cuquant._ops.rope_launch import head_strides
+from cuquant._ops.heads import element_strides, head_strides
 from cuquant._runtime.arguments import Argument, Pointer, Struct, divisor, reads, reads_bytes, reads_optional
 from cuquant._runtime.array import VECTOR_BYTES, Array
 from cuquant._runtime.backend import DeviceInfo
@@ -114,14 +114,10 @@ def is_addressable(heads: Array, alignment: int) -> bool:
     return math.gcd(heads.pointer, heads.dtype.itemsize * math.gcd(*strides)) % alignment == 0
 
 
-def mask_strides(mask: Array) -> tuple[int, int] | None:
+def mask_strides(mask: Array) -> list[int] | None:
     """The batch and query strides in elements, or None if the kernels cannot address the mask."""
-    axes, itemsize = len(mask.shape), mask.dtype.itemsize
-    batch = mask.merged_stride(0, axes - 2)
-    query, key = (mask.merged_stride(axis, axis + 1) or 0 for axis in (axes - 2, axes - 1))
-    if batch is None or key not in (0, itemsize) or math.gcd(mask.pointer, batch, query) % itemsize:
-        return None
-    return batch // itemsize, query // itemsize
+    strides = element_strides(mask, 2)
+    return strides[:2] if strides and strides[2] in (0, 1) else None
 
 
 def _row_blocks(problem: Problem, route: Route) -> int:

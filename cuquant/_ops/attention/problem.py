@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
+from cuquant._ops.heads import wrap_heads
 from cuquant._runtime.array import Array
-from cuquant._runtime.dtypes import FLOATS
 from cuquant._runtime.libraries import wrap
 
 MAX_HEAD_DIM = 256
@@ -96,11 +96,7 @@ class Problem(NamedTuple):
 
 
 def checked_heads(value: Any, name: str) -> Array:
-    heads = wrap(value, name).require_dtype(name, FLOATS)
-    if len(heads.shape) < 3:
-        raise ValueError(f"{name} must have shape (..., sequence, heads, head_dim), got {heads.shape}")
-    if heads.shape[-1] > MAX_HEAD_DIM:
-        raise ValueError(f"{name}'s head_dim must be at most {MAX_HEAD_DIM}, got {heads.shape[-1]}")
+    heads = wrap_heads(value, name, MAX_HEAD_DIM)
     if heads.shape[-3] > MAX_TOKENS:
         raise ValueError(f"{name}'s sequence must be at most {MAX_TOKENS} long, got {heads.shape[-3]}")
     return heads
