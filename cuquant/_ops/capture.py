@@ -15,7 +15,6 @@ from cuquant._ops.capture_arguments import Arguments, map_arrays
 from cuquant._runtime import backend, observers, recording
 from cuquant._runtime.array import Array
 from cuquant._runtime.call import Call, same_device
-from cuquant._runtime.copies import plan_copy
 from cuquant._runtime.dtypes import UINT8
 from cuquant._runtime.libraries import NATIVE, TORCH, NativeLibrary, TorchLibrary
 
@@ -83,13 +82,6 @@ def _is_inside_capture() -> bool:
     return any(isinstance(observer, _Rehearsal | _Take) for observer in observers.current.get())
 
 
-def _copy(call: Call, source: Array, target: Array) -> None:
-    if target.host is not None:
-        np.copyto(target.host, source.numpy())
-    elif source.size:
-        call.launch(plan_copy(source, target))
-
-
 def _copies(arrays: dict[str, Array]) -> dict[str, Array]:
     """Packed, and of a type that the graph's stream can work on."""
     if not arrays:
@@ -97,7 +89,7 @@ def _copies(arrays: dict[str, Array]) -> dict[str, Array]:
     call, copies = Call(arrays), {}
     for name, array in arrays.items():
         copies[name] = array.library.empty(array.shape, array.dtype, array.device)
-        _copy(call, array, copies[name])
+        call.copy(array, copies[name])
     call.finish()
     return copies
 
@@ -140,12 +132,15 @@ class Graph:
 
         def copied(array: Array) -> Any:
             copy = array.library.empty(array.shape, array.dtype, array.device)
-            _copy(call, array, copy)
+            if array.device is None:
+                np.copyto(copy.numpy(), array.numpy())
+            else:
+                call.copy(array, copy)
             return copy.owner
 
         with self._lock:
             for name, array in arrays.items():
-                _copy(call, array, self._inputs[name])
+                call.copy(array, self._inputs[name])
             self._launch(call.stream)
             self._record.replayed()
             result = map_arrays(self._result, copied)
@@ -175,7 +170,8 @@ def capture(fn: Callable[..., Any], *example_args: Any) -> Captured:
 
     Arrays, also within tuples, lists and dicts, must keep their shape, dtype and device, and all other arguments
     their value. Each replay copies them in, copies back those that an op wrote as its `out`, and returns new arrays.
-    What `fn` reaches otherwise, such as weights, is used in place. On the host the returned function calls `fn`.
+    What `fn` reaches otherwise, such as weights, is used in place. Replays share their buffers, so use one stream at a
+    time. On the host the returned function calls `fn`.
     """
     if not callable(fn):
         raise TypeError(f"fn must be callable, got {type(fn).__name__}")

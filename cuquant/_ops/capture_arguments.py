@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import reprlib
 from collections.abc import Callable, Iterable
@@ -21,12 +22,23 @@ def _is_array(value: Any) -> bool:
     )
 
 
+def _holds_arrays(items: dict[Any, Any]) -> bool:
+    leaves: list[Any] = []
+    _walk(dict(items), "", lambda _, leaf: leaves.append(leaf))
+    return any(_is_array(leaf) or isinstance(leaf, QTensor) for leaf in leaves)
+
+
 def _walk(value: Any, name: str, visit: Callable[[str, Any], Any]) -> Any:
     """`value`, with each leaf replaced by what `visit` makes of its name and itself."""
-    if type(value) is dict:
-        return {key: _walk(item, f"{name}[{key!r}]", visit) for key, item in value.items()}
+    # A subclass, such as a model's output, may have any constructor. One of constants may be frozen, so it is a leaf.
+    if type(value) is dict or (isinstance(value, dict) and _holds_arrays(value)):
+        walked = copy.copy(value)
+        for key, item in value.items():
+            walked[key] = _walk(item, f"{name}[{key!r}]", visit)
+        return walked
     is_named = isinstance(value, tuple) and hasattr(value, "_make")
-    if is_named or type(value) in (tuple, list):
+    is_struct = isinstance(value, tuple) and hasattr(value, "n_sequence_fields")  # such as what `torch.topk` returns
+    if is_named or is_struct or type(value) in (tuple, list):
         items = [_walk(item, f"{name}[{index}]", visit) for index, item in enumerate(value)]
         return value._make(items) if is_named else type(value)(items)
     return visit(name, value)
@@ -60,11 +72,12 @@ class Arguments:
         self.form: dict[str, Any] = {}
         _walk(args, "args", self._note)
 
-    def _note(self, name: str, value: Any) -> None:
+    def _note(self, name: str, value: Any) -> Any:
+        self.form[name] = value
         if _is_array(value):
             array = self.arrays[name] = wrap(value, name)
-            value = _ArrayForm(array.shape, array.dtype, array.device_name)
-        self.form[name] = value
+            self.form[name] = _ArrayForm(array.shape, array.dtype, array.device_name)
+        return value
 
     def holding(self, arrays: Iterable[Any]) -> tuple[Any, ...]:
         """The same arguments, with these in the place of the arrays."""

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -216,22 +217,12 @@ def test_a_warm_up_leaves_the_cache_as_it_found_it(device, rng, resets):
     cache.append(*tokens(device, rng, 2, 3))
 
 
-@pytest.mark.devices("sm_90")
+@on_cuda
 def test_the_host_follows_a_graphs_replays(device, rng):
-    """A recorded launch runs no block, and a replay repeats it with the same arguments."""
     cache, step = cache_on(device, 1, 2, 2, 8), tokens(device, rng, 1, 1)
-    with recording.recording() as record, device.only_blocks([]):
-        cache.append(*step)
-        with pytest.raises(RuntimeError, match="cannot be captured"):
-            cache.check()
-
-    launch = device.launches[-1]
-    function = device.gpu.compile(launch.source, launch.entry, launch.options, 0)
-
-    def replay():
-        device.gpu.launch(function, launch.geometry, launch.arguments, 0, 0)
-        record.replayed()
-
+    with pytest.raises(RuntimeError, match="cannot be captured"):
+        cuquant.capture(lambda: (cache.append(*step), cache.check()))
+    replay = cuquant.capture(lambda: cache.append(*step))
     replay()
     with pytest.raises(ValueError, match="sequence 0 needs 3"):
         cache.append(*tokens(device, rng, 1, 2))
@@ -241,6 +232,32 @@ def test_the_host_follows_a_graphs_replays(device, rng):
     assert contents(device, cache) == full
     with pytest.raises(ValueError, match=r"sequences \[0\] overflowed"):
         cache.check()
+
+
+def test_a_graph_that_resets_a_cache_can_be_recorded_while_it_is_full(device):
+    """The mask is too short for the full cache. Equal values are their own mean."""
+    cache, mask = cache_on(device, 1, 3, 2, 8, dtype=F32), device.put(np.zeros(2, F32))
+    old, new = (device.put(np.full((1, count, 2, 8), value, F32)) for count, value in ((3, 1), (2, 5)))
+    cache.append(old, old)
+
+    def step(x):
+        cache.reset()
+        cache.append(x, x)
+        return cuquant.attention(x, None, None, past=cache, mask=mask)
+
+    assert_same(device.get(cuquant.capture(step, new)(new)), device.get(new))
+    assert lengths(device, cache) == [2]
+
+
+@on_cuda
+def test_a_graph_holds_all_that_it_reads_of_a_cache(device):
+    caches, x = [cache_on(device, 1, 3, 2, 8, dtype=F32)], device.put(np.full((1, 2, 2, 8), 5, F32))
+    caches[0].append(x, x)
+    mask = device.put(np.zeros(2, F32))
+    replay = cuquant.capture(lambda: cuquant.attention(x, None, None, past=caches[0], mask=mask))
+    arrays = [weakref.ref(array) for array in (*arrays_of(caches[0]), caches.pop().lengths)]
+    assert all(array() is not None for array in arrays)
+    assert_same(device.get(replay()), device.get(x))
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda cache: pickle.loads(pickle.dumps(cache))])

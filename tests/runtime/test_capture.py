@@ -1,5 +1,6 @@
 """`capture` and `release_memory`, and the emulator's model of a capture."""
 
+import collections
 import contextlib
 import gc
 import weakref
@@ -53,6 +54,15 @@ def test_python_runs_only_while_capturing_and_results_outlive_the_next_replay(de
     assert [device.get(part).tolist() for part in first["others"][:2]] == [[3, 6, 9, 12], [1, 2, 3, 4]]
     assert first["others"][2] == "label"
     assert len(runs) == (3 if device.is_host else 2)
+
+
+def test_a_subclass_of_dict_is_a_dict(device):
+    def holding(start):
+        return collections.defaultdict(list, x=ramp(device, start))
+
+    replay = cuquant.capture(lambda given: collections.OrderedDict(y=doubled(given["x"])), holding(0))
+    first, _ = replay(holding(1)), replay(holding(50))
+    assert (type(first), device.get(first["y"]).tolist()) == (collections.OrderedDict, [2, 4, 6, 8])
 
 
 def test_a_quantized_result_outlives_the_next_replay(device):
@@ -227,22 +237,21 @@ def test_a_failed_capture_leaves_the_device_usable(device):
     assert device.get(cuquant.capture(doubled, ramp(device))(ramp(device, 1))).tolist() == [2, 4, 6, 8]
 
 
-@pytest.mark.devices("numpy", "gpu")
-def test_torch_tensors_with_torchs_own_ops_and_a_cache_of_cupys(torch, device):
-    place = "cpu" if device.is_host else "cuda"
-    if place == "cuda" and not torch.cuda.is_available():
+@on_gpu
+def test_torchs_own_graph_with_a_cache_of_cupys(torch, device):
+    if not torch.cuda.is_available():
         pytest.skip("this torch has no CUDA")
-    cache = cuquant.KVCache(1, 4, 1, 32, device=place)
+    cache = cuquant.KVCache(1, 4, 1, 32, device="cuda")
 
     def step(x):
         cache.reset()
         cache.append(x, x)
         return doubled(x + 1) * 3
 
-    with contextlib.nullcontext() if device.is_host else torch.cuda.stream(torch.cuda.Stream()):
-        replay = cuquant.capture(step, torch.zeros((1, 2, 1, 32), device=place))
+    with torch.cuda.stream(torch.cuda.Stream()):
+        replay = cuquant.capture(step, torch.zeros((1, 2, 1, 32), device="cuda"))
         assert device.get(cache.lengths).tolist() == [0]
-        results = [replay(torch.full((1, 2, 1, 32), value, device=place)) for value in (1.0, 2.0)]
+        results = [replay(torch.full((1, 2, 1, 32), value, device="cuda")) for value in (1.0, 2.0)]
         assert [result.unique().tolist() for result in results] == [[12], [18]]
     assert device.get(cache.lengths).tolist() == [2]
 

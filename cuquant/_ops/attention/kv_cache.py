@@ -14,9 +14,8 @@ from cuquant._ops.attention.problem import MAX_HEAD_DIM, MAX_TOKENS, Past, Store
 from cuquant._runtime import checks, recording, transfer
 from cuquant._runtime.array import Array
 from cuquant._runtime.call import Call
-from cuquant._runtime.copies import plan_copy
 from cuquant._runtime.dtypes import FLOAT32, FLOATS, INDICES, INT8, INT32, DType, dtype_among
-from cuquant._runtime.libraries import wrap, wrap_optional
+from cuquant._runtime.libraries import TORCH, wrap, wrap_optional
 from cuquant.formats import Int8
 from cuquant.formats._qtensor import QTensor
 
@@ -106,6 +105,7 @@ class KVCache:
         A sequence without room raises ValueError, and nothing is written. Where only the device can tell, in a
         replayed graph or after device `counts`, that sequence takes nothing and the next `check` raises.
         """
+        self._follow_tensors()
         keys, values = checked_pair(k, v)
         require_fit(keys, "k", self._past)
         taken = _checked_counts(counts, self._past.lengths.size, keys.shape[-3])
@@ -131,6 +131,7 @@ class KVCache:
 
     def reset(self) -> None:
         """Empty every sequence, and forget any overflow. The slots keep their contents, which no longer count."""
+        self._follow_tensors()
         recording.note_state(self._save_lengths)
         recording.note_state(self._save_slots)
         _clear([self._past.lengths, self._faults])
@@ -139,10 +140,12 @@ class KVCache:
     def check(self) -> None:
         """Wait for the device, and raise ValueError if it has refused an append since the last `check` or `reset`.
 
-        Afterwards the host knows the lengths, so that an overflow raises at once again.
+        It waits for the current stream of the cache's library. Afterwards the host knows the lengths, so that an
+        overflow raises at once again.
         """
         if recording.is_recording():
             raise RuntimeError("check() waits for the device, so it cannot be captured: call it after a replay")
+        self._follow_tensors()
         recording.note_state(self._save_lengths)
         lengths, faults = (
             np.array(transfer.move(array.owner, "cpu", INT32, as_torch=False))
@@ -182,14 +185,21 @@ class KVCache:
         ]
         self._past, self._faults = Past(sides[0], sides[1], wrap(lengths), group), wrap(faults)
 
+    def _follow_tensors(self) -> None:
+        """Torch moves a CPU tensor's memory to share it, as when the cache is sent to another process."""
+        if self._faults.library is TORCH and self._faults.device is None:
+            self.__setstate__(self.__getstate__())
+
     def _exported(self, stored: Stored) -> Any:
         if stored.scales is None:
             return stored.data.owner
         return QTensor(self._format, stored.data.shape, data=stored.data.owner, scales=stored.scales.owner)
 
     def _known_lengths(self) -> list[int] | None:
-        lengths = self._past.lengths
-        return self._expected if lengths.host is None else lengths.host.tolist()
+        """None in a recording, whose launches will meet the lengths that each replay finds or makes."""
+        if (lengths := self._past.lengths.host) is not None:
+            return list(lengths.tolist())
+        return None if recording.is_recording() else self._expected
 
     def _require_room(self, counts: list[int]) -> None:
         capacity, lengths = self._past.capacity, self._known_lengths() or [0] * len(counts)
@@ -240,6 +250,7 @@ class KVCache:
 
 def past_of(cache: KVCache) -> tuple[Past, int]:
     """Its arrays, and the length of its longest sequence if the host knows that, or else 0."""
+    cache._follow_tensors()
     return cache._past, min(max([0, *(cache._known_lengths() or ())]), cache._past.capacity)
 
 
@@ -268,10 +279,7 @@ def _saved(arrays: Sequence[Array]) -> recording.Action:
     def restore() -> None:
         call = Call({"the cache": arrays[0]})
         for copy, array in zip(copies, arrays, strict=True):
-            if array.host is not None:
-                array.host[...] = copy.numpy()
-            elif array.size:
-                call.launch(plan_copy(copy, array))
+            call.copy(copy, array)
         _finish(call, arrays)
 
     return restore
