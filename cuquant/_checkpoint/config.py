@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,15 +19,20 @@ SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_qu
 _SAME_METHOD = dict.fromkeys(("bits-and-bytes", "bitsandbytes-4bit", "bitsandbytes-8bit"), "bitsandbytes")
 _SAME_METHOD |= {"gptq-marlin": "gptq", "awq-marlin": "awq", "modelopt-fp4": "modelopt"}
 _DTYPES = {dtype.name: dtype for dtype in FLOATS}
+_QUALIFIER = re.compile(r"\A[a-z_]\w*\.(?=[a-z])")
+_TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
 
 def word(value: Any) -> str:
     """A value that names a choice, in one spelling. An enum's class and torch's module are left out."""
-    return "" if value is None else str(value).strip().lower().rpartition(".")[2].replace("_", "-")
+    return "" if value is None else _QUALIFIER.sub("", str(value).strip().lower()).replace("_", "-")
 
 
-def truth(value: Any) -> bool | None:
-    return {"true": True, "1": True, "false": False, "0": False}.get(word(value))
+def truth(value: Any, name: str) -> bool | None:
+    """A flag that may be spelled true, 1 or "True"."""
+    if (spelled := word(value)) and spelled not in _TRUTHS:
+        raise ValueError(f"{name} must be true or false, got {quoted(value)}")
+    return _TRUTHS.get(spelled)
 
 
 def number(value: Any, name: str) -> int | None:
@@ -56,8 +62,8 @@ def section(parent: Mapping[str, Any], key: str) -> dict[str, Any]:
 def method_of(quantization: Mapping[str, Any]) -> str:
     if method := word(quantization.get("quant_method")):
         return _SAME_METHOD.get(method, method)
-    if any(truth(quantization.get(f"load_in_{bits}bit")) for bits in (4, 8)):  # from before there was a quant_method
-        return "bitsandbytes"
+    if any(_TRUTHS.get(word(quantization.get(f"load_in_{bits}bit"))) for bits in (4, 8)):
+        return "bitsandbytes"  # from before there was a quant_method
     producer = quantization.get("producer")
     return "modelopt" if isinstance(producer, dict) and word(producer.get("name")) == "modelopt" else ""
 

@@ -86,6 +86,49 @@ def test_nvfp4_with_both_libraries_metadata_needs_the_keyword(twin, tmp_path):
     assert first_pair(tmp_path, nvfp4="modelopt") == [0.5, 1]
 
 
+IN_HEADER = {"quantization_config": json.dumps(MODELOPT)}
+
+
+def modelopt_layer(x, *, swizzled):
+    """tests/peers has ModelOpt itself make such layers."""
+    arrays = cuquant.quantize(x.astype(F32), "nvfp4").arrays
+    scales = arrays["scales"]
+    if swizzled:
+        scales = np.pad(scales, ((0, -len(x) % 128), (0, 0)))
+        scales = scales.reshape(-1, 4, 32, scales.shape[1] // 4, 4).transpose(0, 3, 2, 1, 4).reshape(scales.shape)
+    tensors = {"weight": arrays["data"], "weight_scale": scales, "weight_scale_2": arrays["global_scale"]}
+    return {f"layer.{name}": array for name, array in tensors.items()}
+
+
+@pytest.mark.parametrize(("shape", "cause"), [((256, 1088), "are swizzled"), ((48, 64), "are padded")])
+def test_modelopts_swizzled_export_is_refused(shape, cause, rng, tmp_path):
+    tensors = modelopt_layer(rng.standard_normal(shape), swizzled=True)
+    for metadata in (IN_HEADER, IN_HEADER | comfy_header(layer={"format": "nvfp4"})):
+        write_model(tmp_path, tensors, metadata=metadata)
+        for keyword in (None, "modelopt"):
+            assert_refused(tmp_path, "'layer.weight'", cause, "enable_swizzle_layout", nvfp4=keyword)
+
+
+def test_small_layers_show_the_swizzle_together(rng, tmp_path):
+    layers = [modelopt_layer(rng.standard_normal((128, 64)), swizzled=True) for _ in range(8)]
+    tensors = {f"{index}.{name}": array for index, each in enumerate(layers) for name, array in each.items()}
+    assert_refused(write_model(tmp_path, tensors, metadata=IN_HEADER), "are swizzled")
+
+
+def test_row_major_scales_are_not_taken_for_swizzled(rng, tmp_path):
+    x = rng.standard_normal((128, 256))
+    tiny = x * 10 ** rng.uniform(-7, -5.5, (128, 16)).repeat(16, axis=1)  # below the least scale, beside a 1
+    tiny[0, 0] = 1
+    pruned, loud_columns = (
+        x * (rng.random((128, 16)) < 0.5).repeat(16, axis=1),
+        x * (1 + 50 * (np.arange(256) % 32 == 0)),
+    )
+    for values in (x, tiny, pruned, loud_columns, x[:1].repeat(128, axis=0), np.sign(x), 0 * x):
+        tensors = modelopt_layer(values, swizzled=False)
+        weight = weight_of(write_model(tmp_path, tensors, metadata=IN_HEADER))
+        assert weight.format == formats.NVFP4("modelopt")
+
+
 @pytest.mark.parametrize(("stored", "marked"), [("layer", "layer"), ("net.layer", "layer"), ("layer", "net.layer")])
 def test_comfyui_marks_in_the_header_survive_a_prefix(stored, marked, tmp_path):
     tensors = renamed(layer("int8_comfy_convrot", without=["comfy_quant"]), "layer", stored)
@@ -331,6 +374,9 @@ REFUSED = {
     "GPTQ with AWQ's shapes": (layer("awq_gemm_0"), GPTQ, "says GPTQ"),
     "GPTQ Marlin": (layer("gptq_4bit"), GPTQ | {"checkpoint_format": "marlin"}, "'marlin'"),
     "old Marlin flag": (layer("gptq_4bit"), GPTQ | {"is_marlin_format": True}, "'marlin'"),
+    "mistyped version": (layer("gptq_4bit"), GPTQ | {"checkpoint_format": "gptq_v2."}, "'gptq-v2.'"),
+    "flag as a float": (layer("gptq_4bit"), GPTQ | {"is_marlin_format": 1.0}, "'marlin'"),
+    "flag as a word": (layer("awq_gemm_0"), AWQ | {"zero_point": "no"}, "zero_point must be true or false, got 'no'"),
     "Marlin": ({"layer.B": zeros("i4", 4, 64), "layer.s": zeros(F16, 1, 32)}, None, "Marlin"),
     "lost order": (layer("gptq_4bit_actorder", without=["g_idx"]), GPTQ | {"desc_act": True}, "desc_act"),
     "wild g_idx": (layer("gptq_4bit") | {"layer.g_idx": np.arange(96, dtype="i4")}, None, "0 to 95"),
@@ -348,6 +394,7 @@ REFUSED = {
         None,
         "zero points",
     ),
+    "scalar g_idx": (layer("ckpt_ct_w8a8") | {"layer.weight_g_idx": zeros("i4")}, None, "weight_g_idx"),
     "tiled LLM.int8": (layer("bnb_llmint8") | {"layer.weight_format": np.array(2, "u1")}, None, "row-major"),
     "no SCB": (layer("bnb_llmint8", without=["SCB"]), {"quant_method": "bitsandbytes"}, "scales are missing"),
     "HQQ in two dtypes": (layer("hqq_4bit_axis1_asfloat") | {"layer.zero": zeros(F32, 24, 1)}, None, "'layer.zero'"),

@@ -20,7 +20,7 @@ def _stated_size(layer: Layer) -> int | None:
         shown = "llm-awq" if layout == "gemm" else layout
         raise ValueError(f"only AWQ's GEMM layout is supported, and the config says {quoted(shown)}")
     bits = number(config.get("bits", config.get("w_bit")), "the config's bits")
-    if bits not in (None, 4) or truth(config.get("zero_point")) is False:
+    if bits not in (None, 4) or truth(config.get("zero_point"), "the config's zero_point") is False:
         raise ValueError("only AWQ with 4 bits and zero points is supported, and the config says otherwise")
     return number(config.get("group_size", config.get("q_group_size")), "the config's group_size")
 

@@ -50,9 +50,7 @@ def _header_marks(pool: Pool, path: Path) -> tuple[dict[str, dict[str, Any]], li
 
 def _rotation(mark: dict[str, Any]) -> int | None:
     options = section(mark, "params") | mark
-    rotated = truth(options.get("convrot") or False)
-    if rotated is None:
-        raise ValueError(f"its convrot must be true or false, got {quoted(options['convrot'])}")
+    rotated = truth(options.get("convrot") or None, "its convrot")
     size = number(options.get("convrot_groupsize"), "its convrot_groupsize")
     return (256 if size is None else size) if rotated else None
 

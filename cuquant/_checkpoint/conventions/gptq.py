@@ -50,7 +50,7 @@ def unless_in_order(g_idx: NDArray[Any] | None, size: int | None) -> NDArray[Any
 
 def _version(layer: Layer) -> int:
     stated = {word(config.get(key)) for config in layer.config.stated for key in ("checkpoint_format", "format")} - {""}
-    if any(truth(config.get("is_marlin_format")) for config in layer.config.stated):
+    if any(truth(config.get("is_marlin_format"), "the config's is_marlin_format") for config in layer.config.stated):
         stated.add("marlin")
     if unknown := stated - set(_VERSIONS):
         raise ValueError(f"GPTQ's checkpoint format must be gptq or gptq_v2, got {quoted(min(unknown))}: unsupported")
@@ -86,7 +86,7 @@ def _varies(layer: Layer) -> bool:
 def _group_size(layer: Layer, columns: int, groups: int, g_idx: NDArray[Any] | None) -> int | None:
     stated = _stated(layer, "group_size")
     if not _varies(layer):
-        if g_idx is None and groups > 1 and truth(layer.config.quantization.get("desc_act")):
+        if g_idx is None and groups > 1 and truth(layer.config.quantization.get("desc_act"), "the config's desc_act"):
             raise ValueError(f"{quoted(f'{layer.module}g_idx')} is missing, and the config's desc_act needs it")
     elif stated is not None and not fits(columns, groups, stated if stated > 0 else None):
         stated = None

@@ -7,8 +7,10 @@ import math
 
 from cuquant import formats
 from cuquant._checkpoint.config import method_of
+from cuquant._checkpoint.conventions.modelopt_swizzle import is_swizzled
 from cuquant._checkpoint.layers import Convention, Layer, Pieces, stored_arrays
 from cuquant._runtime.dtypes import E4M3, FLOAT32, FLOATS, UINT8
+from cuquant.formats._base import Shape
 from cuquant.formats._qtensor import QTensor
 
 HEADER_KEY = "quantization_config"
@@ -16,6 +18,22 @@ HEADER_KEY = "quantization_config"
 
 def is_stated(layer: Layer) -> bool:
     return any(method_of(config) == "modelopt" for config in (*layer.config.stated, layer.header(HEADER_KEY)))
+
+
+def _refuse_rearranged(layer: Layer, data: Shape, scales: Shape) -> None:
+    """ModelOpt writes its config into the header only in the optional step that can also pad and swizzle."""
+    if method_of(layer.header(HEADER_KEY)) != "modelopt" or not len(data) == len(scales) == 2:
+        return
+    if scales[0] > data[0] or scales[1] * 8 > data[1]:
+        raise ValueError(
+            f"its scales, {scales}, are padded beyond its codes, {data}, which is not supported: "
+            "export it from ModelOpt without enable_swizzle_layout and padding_strategy"
+        )
+    if layer.pool.once(is_swizzled, layer.path):
+        raise ValueError(
+            "the file's codes show that its scales are swizzled, which is not supported with ModelOpt's order of "
+            "nibbles: export it from ModelOpt without enable_swizzle_layout"
+        )
 
 
 def read_nvfp4(layer: Layer, stated: set[str]) -> QTensor:
@@ -31,6 +49,8 @@ def read_nvfp4(layer: Layer, stated: set[str]) -> QTensor:
         if stated and keyword not in stated:
             raise ValueError(f'nvfp4="{keyword}" contradicts the metadata, which says "{stated.pop()}"')
         stated = {keyword}
+    if "modelopt" in stated and not noted:
+        _refuse_rearranged(layer, data.shape, scales.shape)
     if len(stated) != 1:
         raise ValueError(
             "ComfyUI and ModelOpt store NVFP4 differently under the same names, and the metadata "

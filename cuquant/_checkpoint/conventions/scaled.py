@@ -81,7 +81,8 @@ def read_bytes(layer: Layer, data: NDArray[Any], *, rotation: int | None = None,
         schemes.stated(
             layer, lambda scheme: (scheme.kind == "int" and scheme.symmetric) or None, "no weight_zero_point"
         )
-    if (g_idx := layer.take_optional(f"{layer.name}_g_idx")) is not None and (g_idx[1:] < g_idx[:-1]).any():
+    g_idx = layer.take_optional(f"{layer.name}_g_idx")
+    if g_idx is not None and (g_idx.ndim != 1 or (g_idx[1:] < g_idx[:-1]).any()):
         raise ValueError("a weight_g_idx is supported only in pack-quantized layers")
     in_model_dtype = not is_comfyui and f"{layer.name}_scale" in layer
     return layer.weight(format, data.shape, half_dtype(scales) if in_model_dtype else None, data=data, scales=scales)

@@ -45,7 +45,7 @@ def _schemes(pool: Pool) -> list[Scheme]:
             scheme = Scheme(
                 word(weights.get("type")) or "int",
                 number(weights.get("num_bits"), "the config's num_bits") or 8,
-                truth(weights.get("symmetric")) is not False,
+                truth(weights.get("symmetric"), "the config's symmetric") is not False,
                 word(weights.get("strategy")),
                 size if size and size > 0 else None,
                 tile_of(weights.get("block_structure"), "block_structure"),
