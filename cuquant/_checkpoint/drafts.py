@@ -26,6 +26,8 @@ class Draft:
     def __init__(self, path: Path) -> None:
         if path.is_dir():
             raise IsADirectoryError(f"path must name a file, got the folder {str(path)!r}")
+        if path.exists() and not path.is_file():  # the rename would replace a pipe or a device
+            raise ValueError(f"path must name a regular file, got {str(path)!r}")
         self.path = path
         self._temporary = path.with_name(f".{secrets.token_hex(8)}.tmp")
         try:

@@ -18,16 +18,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cuquant._checkpoint import limits
-from cuquant._checkpoint.errors import CheckpointError, bad_file, unreadable
+from cuquant._checkpoint.errors import CheckpointError, bad_file, quoted, unreadable
 from cuquant._runtime.dtypes import DType
 from cuquant.formats._qtensor import QTensor
 
 Container: TypeAlias = Literal["gguf", "safetensors", "cactus"]
 Tensor: TypeAlias = "QTensor | NDArray[Any]"
 
+_LFS_POINTER = b"version https://git-lfs"
 _OTHER_KINDS = {
     rb"\Z": "is empty",
-    rb"version https://git-lfs": "is a Git LFS pointer, not the file itself: fetch that with `git lfs pull`",
+    _LFS_POINTER: "is a Git LFS pointer, not the file itself: fetch that with `git lfs pull`",
     rb"PK\x03\x04|\x80[\x02-\x05]": (
         "is a pickle or a zip archive, such as torch.save writes. Reading a pickle can run code: "
         "use the model's safetensors files"
@@ -85,7 +86,7 @@ def read_json(path: Path) -> dict[str, Any]:
     text = first_bytes(path, limits.HEADER_BYTES + 1)
     if len(text) > limits.HEADER_BYTES:
         raise bad_file(path, f"is larger than the limit of {limits.HEADER_BYTES} bytes for JSON")
-    if text.startswith(b"version https://git-lfs"):
+    if not text or text.startswith(_LFS_POINTER):
         raise not_a_checkpoint(path)
     try:
         return limits.json_object(text)
@@ -186,7 +187,7 @@ def require_apart(entries: Iterable[tuple[str, Entry]]) -> None:
     for name, entry in sorted(entries, key=lambda item: item[1].spans[0].start):
         _, start, stop = entry.spans[0]
         if start < min(end, stop):
-            cause = f"its size disagrees with its shape, or an offset is wrong: it runs into {name[:200]!r}"
+            cause = f"its size disagrees with its shape, or an offset is wrong: it runs into {quoted(name)}"
             raise bad_file(entry.path, cause, previous)
         if stop > end:
             end, previous = stop, name

@@ -1,4 +1,8 @@
-"""The safetensors container. Its own package copies what it reads, and has no NumPy FP8 and no streaming writer."""
+"""The safetensors container.
+
+Its own package will not do: for NumPy it copies each tensor and cannot give FP8, it does not tell the offsets that
+mapping and `release` need, and it writes only from tensors that are all in memory at once.
+"""
 
 from __future__ import annotations
 

@@ -163,13 +163,10 @@ class Writer:
         *,
         for_transformers: bool = False,
     ) -> None:
-        if container not in ("gguf", "safetensors"):
-            raise ValueError(f'container must be "gguf" or "safetensors", got {container!r}')
         if metadata is not None and not (isinstance(metadata, Mapping) and all(type(key) is str for key in metadata)):
             raise TypeError(f"metadata must be a mapping with strings as keys, got {type(metadata).__name__}")
         self._path, self._container, self._metadata = as_path(path), container, metadata or {}
         self._for_transformers = for_transformers
-        self._names: set[str] = set()
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as cleanup:
@@ -187,13 +184,10 @@ class Writer:
         """Write a `QTensor` or an array, from any library and device."""
         if not isinstance(name, str):
             raise TypeError(f"a tensor's name must be a string, got {name!r}")
-        if name in self._names:
-            raise ValueError(f"{name!r} was already written")
         host = _on_host(name, tensor)
         if len(host.shape) > limits.RANK:
             raise ValueError(f"{name!r} must have at most {limits.RANK} axes, got shape {host.shape}")
         self._body.add(self._draft.file, name, host)
-        self._names.add(name)
 
     @property
     def stored_sizes(self) -> dict[str, int]:

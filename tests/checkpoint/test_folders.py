@@ -172,7 +172,12 @@ def test_folders_without_one_model(tmp_path):
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [('{"a": 1', "not valid JSON"), ("[]", "JSON object"), ('{"quantization_config": 4}', "must be an object")],
+    [
+        ('{"a": 1', "not valid JSON"),
+        ("", "is empty"),
+        ("[]", "JSON object"),
+        ('{"quantization_config": 4}', "must be an object"),
+    ],
 )
 def test_a_bad_config(content, cause, tmp_path):
     (write_model(tmp_path, {"a": ONES}) / "config.json").write_text(content)

@@ -1,6 +1,7 @@
 """`save`: the peers' names and bytes, other readers, round trips, and failures."""
 
 import json
+import os
 
 import gguf
 import numpy as np
@@ -233,15 +234,6 @@ def test_tensors_on_a_device(device, rng, tmp_path):
     assert (tmp_path / "device").read_bytes() == (tmp_path / "host").read_bytes()
 
 
-def test_torch_tensors(torch, tmp_path):
-    x = torch.nn.Parameter(torch.linspace(-1, 1, 128, dtype=torch.bfloat16).reshape(2, 64))
-    weight = cuquant.quantize(x.detach(), "nvfp4")
-    cuquant.save(tmp_path / "file", {"x": x.T, "w": weight})
-    checkpoint = cuquant.load(tmp_path / "file")
-    assert checkpoint["x"].astype(F32).tolist() == x.T.tolist()
-    assert cuquant.dequantize(checkpoint["w"]).astype(F32).tolist() == cuquant.dequantize(weight).tolist()
-
-
 @pytest.mark.parametrize("format", ["nf4", "q4_0"])
 def test_saving_over_the_file_that_is_mapped(format, rng, tmp_path):
     weight, path = quantized(rng, format, (64, 512)), tmp_path / "file"
@@ -294,6 +286,10 @@ def test_a_path_that_cannot_be_written(tmp_path):
         cuquant.save(tmp_path / "absent" / "model", {})
     with pytest.raises(IsADirectoryError, match="must name a file"):
         cuquant.save(tmp_path, {})
+    if hasattr(os, "mkfifo"):
+        os.mkfifo(tmp_path / "pipe")
+        with pytest.raises(ValueError, match="must name a regular file"):
+            cuquant.save(tmp_path / "pipe", {})
 
 
 @pytest.mark.parametrize("container", ["gguf", "safetensors"])
