@@ -10,7 +10,7 @@ import pytest
 
 import cuquant
 from tests.support import vectors
-from tests.support.compare import BF16, E4M3, E5M2, assert_same
+from tests.support.compare import BF16, E4M3, E5M2, F16, assert_same
 
 _TYPES = {BF16: "BF16", E4M3: "F8_E4M3", E5M2: "F8_E5M2", np.dtype(ml_dtypes.float8_e8m0fnu): "F8_E8M0"}
 
@@ -44,9 +44,9 @@ def write_model(folder, tensors, quantization=None, metadata=None):
     return folder
 
 
-def write_gguf(path, tensors, fill=lambda writer: None, **options):
+def write_gguf(path, tensors, fill=lambda writer: None, architecture="test", **options):
     """A tensor is an array, or a type's name and its bytes."""
-    writer = gguf.GGUFWriter(path, "test", **options)
+    writer = gguf.GGUFWriter(path, architecture, **options)
     fill(writer)
     for name, tensor in tensors.items():
         kind, array = tensor if isinstance(tensor, tuple) else (None, tensor)
@@ -56,6 +56,20 @@ def write_gguf(path, tensors, fill=lambda writer: None, **options):
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def string(value):
+    return struct.pack("<Q", len(value)) + value
+
+
+def cactus(precision, shape, data, scales=b"", group_size=0, *, version=1, flags=None):
+    sizes = (len(data), len(scales), group_size, group_size and shape[-1] // group_size)
+    fields = (version, bool(scales) if flags is None else flags, 32, len(shape), *(*shape, 0, 0, 0)[:4], precision)
+    header = struct.pack("<4s4I4QI2Q2I", b"CACT", *fields, *sizes)
+    return header.ljust(96, b"\0") + scales + bytes(-len(scales) % 32) + data
+
+
+SCALES = np.array([1, 2, 0.5, 4], F16).tobytes()
 
 
 def text(value):

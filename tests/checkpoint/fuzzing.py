@@ -16,8 +16,7 @@ import numpy as np
 
 import cuquant
 from cuquant.formats._base import resolve
-from tests.checkpoint.files import write_gguf, write_json, write_safetensors
-from tests.checkpoint.test_containers import SCALES, cactus
+from tests.checkpoint.files import SCALES, cactus, write_gguf, write_json, write_safetensors
 from tests.support import vectors
 from tests.support.samples import quantized_near
 

@@ -16,9 +16,18 @@ import pytest
 
 import cuquant
 from cuquant._checkpoint.errors import plain_text
-from tests.checkpoint.files import assert_refused, layer, raw_safetensors, write_gguf, write_safetensors
+from tests.checkpoint.files import (
+    SCALES,
+    assert_refused,
+    cactus,
+    layer,
+    raw_safetensors,
+    string,
+    write_gguf,
+    write_safetensors,
+)
 from tests.support import vectors
-from tests.support.compare import BF16, F16, F32, assert_same
+from tests.support.compare import BF16, F32, assert_same
 from tests.support.devices import ONE_OF_EACH
 from tests.support.memory import traced
 from tests.support.samples import normal
@@ -172,10 +181,6 @@ def test_a_bad_safetensors_header(cause, tmp_path):
     assert_refused(raw_safetensors(tmp_path / "bad", BAD_HEADERS[cause], bytes(16)), "bad", cause)
 
 
-def string(value):
-    return struct.pack("<Q", len(value)) + value
-
-
 def raw_gguf(*, entries=(), tensors=(), version=3):
     records = [
         string(name) + struct.pack(f"<I{len(dims)}QIQ", len(dims), *dims, *rest) for name, dims, *rest in tensors
@@ -264,16 +269,6 @@ def test_a_tensor_that_comfyui_reshaped_to_fit_its_blocks(device, shape, tmp_pat
 def test_an_original_shape_of_a_plain_tensor_and_a_wrong_one(tmp_path):
     assert cuquant.load(reshaped_file(tmp_path / "a", None, ONES, [4, 2, 1]))["w"].shape == (4, 2, 1)
     assert_refused(reshaped_file(tmp_path / "b", None, ONES, [4, 3]), "'w'", "orig_shape", "[4, 3]")
-
-
-def cactus(precision, shape, data, scales=b"", group_size=0, *, version=1, flags=None):
-    sizes = (len(data), len(scales), group_size, group_size and shape[-1] // group_size)
-    fields = (version, bool(scales) if flags is None else flags, 32, len(shape), *(*shape, 0, 0, 0)[:4], precision)
-    header = struct.pack("<4s4I4QI2Q2I", b"CACT", *fields, *sizes)
-    return header.ljust(96, b"\0") + scales + bytes(-len(scales) % 32) + data
-
-
-SCALES = np.array([1, 2, 0.5, 4], F16).tobytes()
 
 
 def test_cactus_files_and_a_folder_of_them(tmp_path):

@@ -3,8 +3,7 @@ import struct
 
 import pytest
 
-from tests.checkpoint.files import assert_refused
-from tests.checkpoint.test_containers import string
+from tests.checkpoint.files import assert_refused, string
 from tests.support.children import run_module
 
 KINDS = ("gguf", "safetensors", "cactus", "index", "config")

@@ -7,6 +7,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from cuquant._cli import main
+from tests.checkpoint import files
 from tests.support.compare import F32
 from tests.support.samples import normal
 
@@ -32,8 +33,7 @@ def write_folder(folder, tensors, config=CONFIG, shards=2):
     return folder
 
 
-def write_gguf(path, tensors):
-    writer = gguf.GGUFWriter(path, "llama")
+def _add_metadata(writer):
     writer.add_file_type(gguf.LlamaFileType.ALL_F32)
     writer.add_uint8("small", 7)
     writer.add_int64("large", 7)
@@ -41,13 +41,10 @@ def write_gguf(path, tensors):
     writer.add_bool("flag", True)
     writer.add_token_list(["a", "é"])
     writer.add_token_scores([0.5, -1.0])
-    for name, values in tensors.items():
-        writer.add_tensor(name, values)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
+
+
+def write_gguf(path, tensors):
+    return files.write_gguf(path, tensors, _add_metadata, "llama")
 
 
 def decoded_by_gguf(path):

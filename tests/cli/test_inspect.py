@@ -1,7 +1,6 @@
+import io
 import json
-import os
-import subprocess
-import sys
+from contextlib import redirect_stdout
 
 import gguf
 import numpy as np
@@ -9,6 +8,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import cuquant
+from cuquant._cli import main
 from tests.cli.models import complaint, output
 from tests.support import vectors
 
@@ -62,9 +62,9 @@ def test_names_cannot_steer_the_terminal(capsys, tmp_path):
 
 def test_a_terminal_that_lacks_a_names_letters(tmp_path):
     save_file({"poids_é": np.ones(2, np.float32)}, tmp_path / "a")
-    command = [sys.executable, "-m", "cuquant", "inspect", tmp_path / "a"]
-    done = subprocess.run(command, env=os.environ | {"PYTHONIOENCODING": "ascii"}, capture_output=True, check=True)
-    assert rb"poids_\xe9" in done.stdout
+    with redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii")) as terminal:
+        assert main(["inspect", str(tmp_path / "a")]) == 0
+    assert rb"poids_\xe9" in terminal.buffer.getvalue()
 
 
 @pytest.mark.parametrize(
