@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from tests.emulator.errors import EmulatorError
 from tests.emulator.memory import Allocation
 from tests.emulator.values import Array
 
@@ -83,7 +84,10 @@ class DeviceArray:
         key = key if isinstance(key, tuple) else (key,)
         if not any(part is Ellipsis for part in key):
             key = (*key, ...)  # a single element stays a view
-        return self._viewing(self._elements[key])
+        elements = self._elements[key]
+        if elements.size and not np.may_share_memory(elements, self._elements):
+            raise EmulatorError(f"only slices and integers can index a device array, got {key!r}")
+        return DeviceArray(self._gpu, self._allocation, elements)
 
     def __setitem__(self, key: Any, values: Any) -> None:
         if isinstance(values, DeviceArray):

@@ -24,7 +24,7 @@ with np.errstate(invalid="ignore"):  # signalling NaNs
     }
 
 
-def flush(x: Value) -> Value:
+def _flush(x: Value) -> Value:
     """Float32 subnormals to zeros of the same sign."""
     return x * (np.abs(x) >= _SMALLEST_NORMAL)
 
@@ -32,7 +32,7 @@ def flush(x: Value) -> Value:
 def decode(bits: Value, type_: str, ftz: bool = False) -> Value:
     """Float32 for f32, and float64 for the other types."""
     if type_ == "f32":
-        return flush(bits.view(np.float32)) if ftz else bits.view(np.float32)
+        return _flush(bits.view(np.float32)) if ftz else bits.view(np.float32)
     return bits.view(np.float64) if type_ == "f64" else _HALVES[type_].take(bits)
 
 
@@ -47,18 +47,24 @@ def _quantize(x: Value, type_: str, mode: str) -> Value:
     return np.where(np.isinf(x), x, np.clip(rounded, low, high))
 
 
+def _flush_result(rounded: Value, exact: Value, mode: str) -> Value:
+    """The card judges a result tiny by all 24 bits of it, so it also flushes some that round up to a normal."""
+    size = np.abs(rounded)
+    if np.count_nonzero(size == _SMALLEST_NORMAL):
+        size = np.abs(_quantize(exact.astype(np.float64) * 2.0**64, "f32", mode)) * 2.0**-64
+    return rounded * (size >= _SMALLEST_NORMAL)
+
+
 def encode(x: Value, type_: str, mode: str = "rn", ftz: bool = False) -> Value:
     """Round float32 or float64 values once, to bits. NaNs become the one NaN that the hardware returns."""
     if type_ == "f64":
         return x.astype(np.float64, copy=False).view(np.uint64)
-    if ftz and type_ == "f32" and x.dtype == np.float64:
-        # The card judges a result tiny by all 24 bits of it, not after rounding it as a subnormal.
-        x = x * (np.abs(_quantize(x * 2.0**64, type_, mode)) >= _SMALLEST_NORMAL * 2.0**64)
+    exact = x
     if mode != "rn" or (type_ == "bf16" and x.dtype == np.float64 and (x.astype(np.float32) != x).any()):
         x = _quantize(x, type_, mode)  # ml_dtypes would round to float32 on the way
     if type_ == "f32":
         x = x.astype(np.float32, copy=False)
-        bits, nan = (flush(x) if ftz else x).view(np.uint32), 0x7FFFFFFF
+        bits, nan = (_flush_result(x, exact, mode) if ftz else x).view(np.uint32), 0x7FFFFFFF
     elif type_ == "f16":
         bits, nan = x.astype(np.float16).view(np.uint16), 0x7FFF
     else:

@@ -154,7 +154,7 @@ class EmulatedGpu:
 
     def stream(self, handle: int) -> AbstractContextManager[None]:
         """Make `handle` the current stream of the current device."""
-        return _setting(self._current, "streams", self._current.streams | {self._current.device: handle})
+        return self.using_stream(handle, self._current.device)
 
     def device(self, index: int) -> AbstractContextManager[None]:
         return _setting(self._current, "device", self._existing(index))

@@ -18,6 +18,7 @@ _START = (1 << 35) + 256  # aligned as cudaMalloc promises, and no better
 SHARED_WINDOW = 1 << WINDOW_BITS  # where generic addresses see shared and local memory
 LOCAL_WINDOW = 2 << WINDOW_BITS
 
+_ITEMS = {width: np.dtype(f"V{width}" if width > 8 else f"u{width}") for width in (1, 2, 4, 8, 16, 32, 64)}
 _numbers = itertools.count(1024)
 _live: weakref.WeakValueDictionary[int, Allocation] = weakref.WeakValueDictionary()
 
@@ -40,7 +41,7 @@ def allocation_at(address: int) -> Allocation | None:
 
 def rows(data: Array, width: int) -> Array:
     """Bytes seen as opaque items of `width` bytes, which NumPy gathers and scatters fastest."""
-    return data.view(f"V{width}" if width > 8 else f"u{width}")
+    return data.view(_ITEMS[width])
 
 
 def check_alignment(space: str, addresses: Array, width: int, lanes: Array) -> None:

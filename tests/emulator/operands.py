@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tests.emulator.errors import UnsupportedPtx
-from tests.emulator.parser import Kernel, Register, Statement, literal
+from tests.emulator.parser import Declaration, Kernel, Statement, literal
 from tests.emulator.values import BITS, UNSIGNED, Value
 
 if TYPE_CHECKING:
@@ -39,8 +39,8 @@ class Operands:
         self.initial: Registers = []
         self.late: dict[int, tuple[str, int]] = {}  # slot: name and bits of a value known only at launch
         self._slots: dict[Hashable, int] = {}
-        self._scope: dict[str, Register] = {}
-        self._texts: list[str] = []
+        self._scope: dict[str, Declaration] = {}
+        self._texts: tuple[str, ...] = ()
         self.reads: list[int] = []
         self.writes: list[int] = []
 
@@ -48,12 +48,12 @@ class Operands:
         self._scope, self._texts = statement.registers, statement.operands
         self.reads, self.writes = [], []
 
-    def take(self, least: int, most: int | None = None) -> list[str]:
+    def take(self, least: int, most: int | None = None) -> tuple[str, ...]:
         if not least <= len(self._texts) <= (most or least):
             raise UnsupportedPtx(f"{len(self._texts)} operands, where {least} are modelled")
         return self._texts
 
-    def _register(self, text: str) -> Register | None:
+    def _register(self, text: str) -> Declaration | None:
         return self._scope.get(text) or self.kernel.registers.get(text)
 
     def _slot(self, key: Hashable, initial: Value) -> int:
@@ -62,10 +62,10 @@ class Operands:
             self.initial.append(initial)
         return slot
 
-    def _register_slot(self, register: Register, type_: str) -> int:
+    def _register_slot(self, name: str, register: Declaration, type_: str) -> int:
         if register.bits != BITS[type_]:
-            raise UnsupportedPtx(f"{register.name} has {register.bits} bits, and is used as {type_}")
-        return self._slot(register, _UNWRITTEN[register.bits])
+            raise UnsupportedPtx(f"{name} has {register.bits} bits, and is used as {type_}")
+        return self._slot((name, register), _UNWRITTEN[register.bits])
 
     def container(self, text: str, type_: str) -> str:
         """The type of the operand itself: `ld`, `st` and `cvt` accept registers wider than their type."""
@@ -74,7 +74,7 @@ class Operands:
 
     def source(self, text: str, type_: str) -> int:
         if register := self._register(text):
-            self.reads.append(self._register_slot(register, type_))
+            self.reads.append(self._register_slot(text, register, type_))
             return self.reads[-1]
         bits = BITS[type_]
         if text in _SPECIAL or text in self.symbols:
@@ -85,10 +85,10 @@ class Operands:
         return self._slot((value, bits), np.array(value, UNSIGNED[bits]))
 
     def target(self, text: str, type_: str) -> int:
-        register = Register("_", 0, BITS[type_]) if text == "_" else self._register(text)
+        register = Declaration(0, BITS[type_]) if text == "_" else self._register(text)
         if register is None:
             raise UnsupportedPtx(f"`{text}` is not a declared register")
-        self.writes.append(self._register_slot(register, type_))
+        self.writes.append(self._register_slot(text, register, type_))
         return self.writes[-1]
 
     def condition(self, text: str) -> Callable[[Registers], Value]:

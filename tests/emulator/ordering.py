@@ -28,11 +28,11 @@ class Ordering:
         self._met_block = np.full(size, TICK, np.uint32)
         self._met_lane: Array | None = None  # per pair of lanes, only once part of a warp synchronises
         self._block = np.arange(size, dtype=np.uint32) // block_lanes
-        self._fenced = np.full(size, TICK, np.uint32)
+        self._last_release = np.full(size, TICK, np.uint32)
         self.arrivals = np.zeros(size, np.intp)
         self.waits = np.zeros(size, np.intp)
-        # [is a write, cluster barriers completed, lane]: that lane's accesses before this time are visible.
-        self._released = np.full((2, 1, size), TICK, np.uint32)
+        # [cluster barriers completed, lane]: that lane's accesses before this time are visible.
+        self._released = np.full((1, size), TICK, np.uint32)
 
     def _tick(self) -> int:
         self.now += TICK
@@ -58,28 +58,23 @@ class Ordering:
         """From the first remote access on, a block's own barriers no longer settle anything."""
         self.crosses_blocks, self.settled = True, TICK
 
-    def fence(self, active: Mask) -> None:
-        self._fenced[active] = self._tick()
-
     def arrive(self, lanes: Array, release: bool) -> None:
-        now = self._tick()
+        """A relaxed arrival orders no access, so it repeats the time of the last release."""
         if release:
-            self._fenced[lanes] = now
+            self._last_release[lanes] = self._tick()
         self.arrivals[lanes] += 1
         phases = self.arrivals[lanes]
-        if phases.max() == self._released.shape[1]:
+        if phases.max() == len(self._released):
             # Until a lane arrives, its entry stands for its exit, which the barrier also accepts.
-            self._released = np.pad(self._released, ((0, 0), (0, 1), (0, 0)), constant_values=IN_FLIGHT)
-        # A relaxed arrival publishes no writes, but the reads before it have returned their values.
-        self._released[0, phases, lanes] = now
-        self._released[1, phases, lanes] = self._fenced[lanes]
+            self._released = np.pad(self._released, ((0, 1), (0, 0)), constant_values=IN_FLIGHT)
+        self._released[phases, lanes] = self._last_release[lanes]
 
     def may_pass_cluster_wait(self, alive: Mask) -> Mask:
         lanes = self.cluster * self.block_lanes
         slowest = np.where(alive, self.arrivals, np.iinfo(np.intp).max).reshape(-1, lanes).min(axis=1)
         return np.repeat(slowest, lanes) > self.waits
 
-    def unordered(self, stamps: Array, lanes: Array, writes: bool) -> Mask:
+    def unordered(self, stamps: Array, lanes: Array) -> Mask:
         """Which of `stamps` (a row for each of `lanes`) are another thread's, with no barrier since."""
         others = stamps & LANE
         mine = lanes.astype(np.uint32)[:, None]
@@ -90,6 +85,6 @@ class Ordering:
             met = np.maximum(met, self._met_lane[mine, others % WARP] * same_warp)
         if self.crosses_blocks:
             met = np.where(self._block[others] == self._block[mine], met, TICK)
-        if self._released.shape[1] > 1:
-            met = np.maximum(met, self._released[int(writes), self.waits[mine], others])
+        if len(self._released) > 1:
+            met = np.maximum(met, self._released[self.waits[mine], others])
         return (stamps >= met) & (distance != 0)

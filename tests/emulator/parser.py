@@ -14,8 +14,9 @@ from tests.emulator.values import BITS
 Position = tuple[str, ...]  # file number, line, column
 
 
-class Register(NamedTuple):
-    name: str
+class Declaration(NamedTuple):
+    """Of some registers."""
+
     scope: int  # inline assembly reuses names
     bits: int
 
@@ -23,8 +24,8 @@ class Register(NamedTuple):
 class Statement(NamedTuple):
     guard: str  # "", "%p1" or "!%p1"
     opcode: str
-    operands: list[str]
-    registers: dict[str, Register]  # those of enclosing `{ }` scopes
+    operands: tuple[str, ...]
+    registers: dict[str, Declaration]  # those of enclosing `{ }` scopes
     positions: tuple[Position, ...]  # innermost inlined function first
 
     def __str__(self) -> str:
@@ -48,7 +49,7 @@ class Kernel:
     variables: list[Variable]
     parameters: list[Variable] = field(default_factory=list)
     limits: dict[str, int] = field(default_factory=dict)
-    registers: dict[str, Register] = field(default_factory=dict)
+    registers: dict[str, Declaration] = field(default_factory=dict)
     statements: list[Statement] = field(default_factory=list)
     labels: dict[str, int] = field(default_factory=dict)
 
@@ -119,14 +120,14 @@ def _variable(text: str) -> Variable:
     return Variable(match["name"], match["space"], type_, size, int(match["align"] or width), initial)
 
 
-def _registers(text: str, scope: int) -> dict[str, Register]:
+def _registers(text: str, scope: int) -> dict[str, Declaration]:
     match = re.fullmatch(r"\.reg\s*\.(\w+)\s+([^.]*)", text)
     if match is None or match[1] not in BITS:
         raise UnsupportedPtx(f"unknown declaration `{text}`")
     names: list[str] = []
     for name, count in re.findall(r"([%\w$]+)(?:<(\d+)>)?", match[2]):
         names += [f"{name}{index}" for index in range(int(count))] if count else [name]
-    return {name: Register(name, scope, BITS[match[1]]) for name in names}
+    return dict.fromkeys(names, Declaration(scope, BITS[match[1]]))
 
 
 def _limits(text: str) -> dict[str, int]:
@@ -141,7 +142,7 @@ def _limits(text: str) -> dict[str, int]:
 
 def _body(text: str, offset: int, kernel: Kernel) -> int:
     """Read statements into `kernel`, and return the offset after its closing brace."""
-    scopes: list[dict[str, Register]] = [{}]
+    scopes: list[dict[str, Declaration]] = [{}]
     positions: tuple[Position, ...] = ()
     callers: dict[Position, tuple[Position, ...]] = {}
     while scopes:
@@ -151,7 +152,7 @@ def _body(text: str, offset: int, kernel: Kernel) -> int:
         offset = match.end()
         loc, brace, label, directive, guard, opcode, operands = match.groups()
         if opcode:
-            split = _OPERAND.findall("".join(operands.split()))
+            split = tuple(_OPERAND.findall("".join(operands.split())))
             kernel.statements.append(Statement(guard or "", opcode, split, scopes[-1], positions))
         elif loc:
             here = tuple(loc.partition(",")[0].split())

@@ -74,6 +74,7 @@ def _integers(random: np.random.Generator) -> dict[str, Probe]:
     words[::2, 1:] %= 40  # shift counts and field positions on both sides of 32
     narrow = [
         *_each("prmt.b32 shf.l.wrap.b32 shf.r.wrap.b32 shf.l.clamp.b32 shf.r.clamp.b32", "%0, %1, %2, %3"),
+        *_each("dp4a.u32.u32 dp4a.s32.s32 dp2a.lo.u32.u32 dp2a.hi.u32.u32", "%0, %1, %2, %3"),
         *_each("bfe.u32 bfe.s32 mad.lo.s32 mad.hi.s32 mad.hi.u32", "%0, %1, %2, %3"),
         *_each("shl.b32 shr.u32 shr.s32 mul.hi.u32 mul.hi.s32 min.s32 max.u32", "%0, %1, %2"),
         *[f"or.b32 w, %2, 2; {snippet}" for snippet in _each("div.s32 rem.s32 div.u32", "%0, %1, w")],
@@ -109,12 +110,12 @@ def _singles(random: np.random.Generator) -> dict[str, Probe]:
     values[::2, 2] = -values[::2, 0] * values[::2, 1]  # only a fused product leaves anything
     inputs = _triples(special, values, np.uint32)
     arithmetic = [
-        *_each("add.rn.f32 add.rn.ftz.f32 sub.rm.f32 add.rz.f32 add.sat.f32", "%0, %1, %2"),
+        *_each("add.rn.f32 add.rn.ftz.f32 sub.rm.f32 add.rp.f32 add.rz.f32 add.sat.f32", "%0, %1, %2"),
         *_each("mul.rn.f32 mul.rn.ftz.f32 mul.rp.f32 div.rn.f32 div.rn.ftz.f32", "%0, %1, %2"),
         *_each("min.f32 max.f32 max.ftz.f32 max.NaN.f32 copysign.f32", "%0, %1, %2"),
         *_each("fma.rn.f32 fma.rn.ftz.f32 fma.rm.f32 fma.rz.f32", "%0, %1, %2, %3"),
         *_each("sqrt.rn.f32 rcp.rn.ftz.f32 abs.ftz.f32 neg.ftz.f32 abs.f32 neg.f32", "%0, %1"),
-        *_each("setp.eq.f32 setp.eq.ftz.f32 setp.ltu.f32 setp.ne.f32", "p, %1, %2; selp.u32 %0, 1, 0, p"),
+        *_each("setp.eq.f32 setp.eq.ftz.f32 setp.lt.f32 setp.ltu.f32 setp.ne.f32", "p, %1, %2; selp.u32 %0, 1, 0, p"),
     ]
     conversions = [
         *_to_16("cvt.rn.f16.f32 cvt.rz.f16.f32 cvt.rn.bf16.f32 cvt.rz.bf16.f32 cvt.rn.f16.s32"),
@@ -123,7 +124,10 @@ def _singles(random: np.random.Generator) -> dict[str, Probe]:
         *_each("cvt.rni.s32.f32 cvt.rzi.u32.f32 cvt.rmi.s32.f32 cvt.rmi.ftz.s32.f32", "%0, %1"),
         *_each("cvt.rni.f32.f32 cvt.rmi.ftz.f32.f32 cvt.sat.f32.f32 cvt.rn.f32.s32 cvt.rz.f32.u32", "%0, %1"),
     ]
-    approximate = _each("rsqrt.approx.ftz.f32 rcp.approx.ftz.f32 sqrt.approx.f32 ex2.approx.ftz.f32", "%0, %1")
+    approximate = [
+        *_each("rsqrt.approx.f32 rsqrt.approx.ftz.f32 rcp.approx.ftz.f32 sqrt.approx.f32 ex2.approx.ftz.f32", "%0, %1"),
+        "div.approx.ftz.f32 %0, %1, %2",
+    ]
     return {
         "float32": scalar_probe(arithmetic, inputs),
         "convert": scalar_probe(conversions, inputs),
@@ -186,14 +190,19 @@ def _shuffles(random: np.random.Generator) -> dict[str, Probe]:
     return {"shuffle": scalar_probe(snippets, random.integers(0, 1 << 32, (THREADS, 3), np.uint32))}
 
 
-def _tensor_cores(random: np.random.Generator) -> dict[str, Probe]:
-    probes = {}
-    for half, dtype in (("f16", np.float16), ("bf16", ml_dtypes.bfloat16)):
-        body = f"""
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.{half}.{half}.f32 "
+def _product(shape: str, types: str, inputs: Array) -> Probe:
+    """A thread's inputs are its four words of a, two of b and four of c."""
+    body = f"""
+  asm volatile("mma.sync.aligned.{shape}.row.col.{types} "
                "{{%0, %1, %2, %3}}, {{%4, %5, %6, %7}}, {{%8, %9}}, {{%10, %11, %12, %13}};"
                : {", ".join(f'"=r"(out[{index}])' for index in range(4))}
                : {", ".join(f'"r"(in[{index}])' for index in range(10))});"""
+    return _probe(body, inputs, ["d0", "d1", "d2", "d3"])
+
+
+def _tensor_cores(random: np.random.Generator) -> dict[str, Probe]:
+    probes = {}
+    for half, dtype in (("f16", np.float16), ("bf16", ml_dtypes.bfloat16)):
         tiny = float(ml_dtypes.finfo(dtype).smallest_subnormal)
         scales = np.array([tiny] * 8 + [1024.0] * 4 + [0] * 4)  # of a, b and c
         cases = {
@@ -204,7 +213,7 @@ def _tensor_cores(random: np.random.Generator) -> dict[str, Probe]:
         for case, values in cases.items():
             words = [values[:, :12].astype(dtype), values[:, 12:].astype(np.float32)]
             inputs = np.hstack([part.view(np.uint32) for part in words])
-            probes[f"mma_{half}_{case}"] = _probe(body, inputs, ["d0", "d1", "d2", "d3"])
+            probes[f"mma_{half}_{case}"] = _product("m16n8k16", f"f32.{half}.{half}.f32", inputs)
 
     labels: list[str] = []
     body = """
@@ -219,6 +228,7 @@ def _tensor_cores(random: np.random.Generator) -> dict[str, Probe]:
         body += f'\n  asm volatile("{opcode} {{{registers}}}, [%{count}];" : {outputs} : "r"(row) : "memory");'
         labels += [f"{opcode} register {index}" for index in range(count)]
     probes["ldmatrix"] = _probe(body, random.integers(0, 1 << 32, (THREADS, 4), np.uint32), labels)
+    probes["mma_s8"] = _product("m16n8k32", "s32.s8.s8.s32", random.integers(0, 1 << 32, (THREADS, 10), np.uint32))
     return probes
 
 

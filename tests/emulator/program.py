@@ -24,7 +24,7 @@ _GUARD_BYTES = 128  # unmapped, before each shared variable
 class Segment:
     """A decoded basic block. Its arithmetic runs on all lanes, and is masked once, at its end."""
 
-    steps: list[tuple[Step, list[int], Statement]]  # with the slots that are dead after each
+    steps: list[tuple[Step, tuple[int, ...], Statement]]  # with the slots that are dead after each
     escaping: list[int]  # slots that it writes and that a later segment may read
     condition: Callable[[Registers], Value] | None
     successors: list[int]
@@ -79,7 +79,7 @@ class Program:
         blocks = flow.ordered_blocks(self.kernel)
         with self._blaming(current):
             for block in blocks:
-                steps: list[tuple[Step, list[int], Statement]] = []
+                steps: list[tuple[Step, tuple[int, ...], Statement]] = []
                 written: set[int] = set()
                 last_use: dict[int, int] = {}
                 for statement in block.body:
@@ -92,7 +92,7 @@ class Program:
                     inherited.update(slot for slot in operands.reads if slot not in written)
                     written.update(operands.writes)
                     last_use.update(dict.fromkeys(operands.reads + operands.writes, len(steps)))
-                    steps.append((step, [], statement))
+                    steps.append((step, (), statement))
                 condition = None
                 opcodes = Counter(statement.opcode for statement in block.body)
                 if block.branch:
@@ -111,7 +111,8 @@ class Program:
             # Dropping dead values lets NumPy reuse buffers that are still in the CPU's cache.
             for slot, index in last_use.items():
                 if slot not in inherited:
-                    segment.steps[index][1].append(slot)
+                    step, dead, statement = segment.steps[index]
+                    segment.steps[index] = step, (*dead, slot), statement
         return segments
 
     def _pack(self, variables: list[Variable]) -> int:

@@ -13,6 +13,15 @@ from tests.emulator.ordering import IN_FLIGHT, LANE, Ordering
 from tests.emulator.values import Array, Mask, round_up
 
 RANK_SHIFT = 24  # `mapa` puts a peer's rank plus one above the offset; zero there means the block's own
+_WRITER, _LOWEST_READER, _HIGHEST_READER = range(3)
+_MOST_DEFERRED_READS = 256
+
+
+class _Read(NamedTuple):
+    index: Array
+    width: int
+    lanes: Array
+    time: int
 
 
 class _Copy(NamedTuple):
@@ -20,6 +29,12 @@ class _Copy(NamedTuple):
     width: int
     lanes: Array
     groups: Array
+
+
+def _condensed(stamps: Array) -> Array:
+    """A single column, if each access sees only one stamp."""
+    count = stamps.shape[1]
+    return stamps[:, :1] if count > 1 and (np.repeat(stamps[:, 0], count) == stamps.ravel()).all() else stamps
 
 
 class SharedMemory:
@@ -31,10 +46,13 @@ class SharedMemory:
         self._name_lane = name_lane
         self._stride = round_up(spans[-1][1], 128)
         self._data = np.zeros(blocks * self._stride, np.uint8)
+        self._own_start = np.repeat(np.arange(blocks) * self._stride, order.block_lanes)  # for each lane
         # Stamps of the last writer, and of the lowest and the highest lane among the unordered readers: a
         # writer that follows both follows those between. They cover 16 bytes each until a narrower access.
         self._granule = 16
         self._stamps = [np.zeros(len(self._data) // 16, np.uint32) for _ in range(3)]
+        # Reads are stamped only when a write needs them, and by then a barrier has settled most.
+        self._reads: list[_Read] = []
         self._copies: list[_Copy] = []
         self._commits = np.zeros(blocks * order.block_lanes, np.intp)
         self._must_outlast = np.zeros(blocks, np.intp)  # cluster barriers that each block has to complete
@@ -61,9 +79,9 @@ class SharedMemory:
     def _locate(self, addresses: Array, width: int, lanes: Array, cluster: bool, verb: str) -> Array:
         """Check the addresses, and return their indices among the batch's items of `width` bytes."""
         if cluster:
-            owners, addresses = self._owners(addresses, lanes), addresses & ((1 << RANK_SHIFT) - 1)
+            starts, addresses = self._owners(addresses, lanes) * self._stride, addresses & ((1 << RANK_SHIFT) - 1)
         else:
-            owners = lanes // self._order.block_lanes
+            starts = self._own_start.take(lanes)
         low, high = int(addresses.min()), int(addresses.max()) + width
         if not any(start <= low and high <= end for start, end in self._spans):
             inside = np.any([(addresses >= start) & (addresses + width <= end) for start, end in self._spans], 0)
@@ -76,15 +94,12 @@ class SharedMemory:
         if width < self._granule:
             self._stamps = [np.repeat(stamps, self._granule // width) for stamps in self._stamps]
             self._granule = width
-        return (owners * self._stride + addresses) >> (width.bit_length() - 1)
+        return (starts + addresses) >> (width.bit_length() - 1)
 
     def _get(self, kind: int, index: Array, width: int) -> Array:
-        """Stamps as one row per access, with a single column if each access sees only one stamp."""
+        """Stamps as one row per access."""
         count = width // self._granule
-        stamps = rows(self._stamps[kind], 4 * count).take(index).view(np.uint32).reshape(-1, count)
-        if count > 1 and (np.repeat(stamps[:, 0], count) == stamps.ravel()).all():
-            return stamps[:, :1]
-        return stamps
+        return rows(self._stamps[kind], 4 * count).take(index).view(np.uint32).reshape(-1, count)
 
     def _set(self, kind: int, index: Array, width: int, stamps: Array) -> None:
         count = width // self._granule
@@ -100,28 +115,49 @@ class SharedMemory:
         if latest >= IN_FLIGHT:
             text = f"shared {verb} of bytes that a cp.async by {{}} may still be writing"
             self._conflict("missing-wait", text, stamps >= IN_FLIGHT, stamps, lanes)
-        if latest >= self._order.settled and (found := self._order.unordered(stamps, lanes, True)).any():
-            self._conflict("race", f"shared {verb} after a write by {{}}, with no barrier", found, stamps, lanes)
+        if latest >= self._order.settled:
+            stamps = _condensed(stamps)
+            if (found := self._order.unordered(stamps, lanes)).any():
+                self._conflict("race", f"shared {verb} after a write by {{}}, with no barrier", found, stamps, lanes)
+
+    def _follow_readers(self, index: Array, width: int, lanes: Array) -> None:
+        self._stamp_reads()
+        for kind in (_LOWEST_READER, _HIGHEST_READER):
+            read = self._get(kind, index, width)
+            if read.max() >= self._order.settled:
+                read = _condensed(read)
+                if (found := self._order.unordered(read, lanes)).any():
+                    self._conflict("race", "shared write after a read by {}, with no barrier", found, read, lanes)
+
+    def _stamp_reads(self) -> None:
+        for index, width, lanes, time in self._reads:
+            if time < self._order.settled and self._order.cluster == 1:  # a peer's access may yet unsettle it
+                continue
+            mine = self._stamp(lanes, time)[:, None]
+            # Of several assignments to one place NumPy keeps the last, and lanes ascend.
+            for kind, further, step in ((_LOWEST_READER, np.less, -1), (_HIGHEST_READER, np.greater, 1)):
+                stamps, earlier = mine, self._get(kind, index, width)
+                if earlier.max() >= self._order.settled:
+                    earlier = _condensed(earlier)
+                    keep = further(earlier & LANE, mine & LANE)
+                    if keep.any():
+                        stamps = np.where(keep & self._order.unordered(earlier, lanes), earlier, mine)
+                self._set(kind, index[::step].copy(), width, stamps[::step])
+        self._reads.clear()
 
     def _stamp(self, lanes: Array, time: int) -> Array:
         return (lanes + time).astype(np.uint32)
 
     def load(self, addresses: Array, width: int, lanes: Array, cluster: bool = False) -> Array:
         index = self._locate(addresses, width, lanes, cluster, "read")
-        written = self._get(0, index, width)
-        if not written.all():
+        written = self._get(_WRITER, index, width)
+        if not written.min():
             detail = "shared read of bytes that no thread has written"
             raise KernelFault("uninitialised", detail, lanes[written.min(axis=1).argmin()])
         self._follow_writer(written, lanes, "read")
-        mine = self._stamp(lanes, self._order.now)[:, None]
-        # Of several assignments to one place NumPy keeps the last, and lanes ascend.
-        for kind, further, step in ((1, np.less, -1), (2, np.greater, 1)):
-            stamps, earlier = mine, self._get(kind, index, width)
-            if earlier.max() >= self._order.settled:
-                keep = further(earlier & LANE, mine & LANE)
-                if keep.any():
-                    stamps = np.where(keep & self._order.unordered(earlier, lanes, False), earlier, mine)
-            self._set(kind, index[::step].copy(), width, stamps[::step])
+        self._reads.append(_Read(index, width, lanes, self._order.now))
+        if len(self._reads) > _MOST_DEFERRED_READS:
+            self._stamp_reads()
         return rows(self._data, width).take(index)
 
     def store(
@@ -129,19 +165,16 @@ class SharedMemory:
     ) -> None:
         width = values.itemsize
         index = self._locate(addresses, width, lanes, cluster, "write")
-        self._follow_writer(self._get(0, index, width), lanes, "write")
-        for kind in (1, 2):
-            read = self._get(kind, index, width)
-            if read.max() >= self._order.settled and (found := self._order.unordered(read, lanes, False)).any():
-                self._conflict("race", "shared write after a read by {}, with no barrier", found, read, lanes)
+        self._follow_writer(self._get(_WRITER, index, width), lanes, "write")
+        self._follow_readers(index, width, lanes)
         data = rows(self._data, width)
         data[index] = values
-        self._set(0, index, width, self._stamp(lanes, IN_FLIGHT if asynchronous else self._order.now))
+        self._set(_WRITER, index, width, self._stamp(lanes, IN_FLIGHT if asynchronous else self._order.now))
         # Lanes of one instruction may share an address only if it does not matter which of them wins.
         if data.take(index).tobytes() != values.tobytes():
             lost = (data.take(index) != values)[:, None]
             text = "shared write of a different value than {} writes there at the same time"
-            self._conflict("race", text, lost, self._get(0, index, width), lanes)
+            self._conflict("race", text, lost, self._get(_WRITER, index, width), lanes)
         if asynchronous:
             self._copies.append(_Copy(index, width, lanes, self._commits[lanes]))
 
@@ -156,9 +189,9 @@ class SharedMemory:
             index, width, lanes, groups = copy
             done = groups < limit[lanes]
             if done.all():
-                self._set(0, index, width, self._stamp(lanes, self._order.now))
+                self._set(_WRITER, index, width, self._stamp(lanes, self._order.now))
             elif done.any():
-                self._set(0, index[done], width, self._stamp(lanes[done], self._order.now))
+                self._set(_WRITER, index[done], width, self._stamp(lanes[done], self._order.now))
                 remaining.append(_Copy(index[~done], width, lanes[~done], groups[~done]))
             else:
                 remaining.append(copy)

@@ -49,6 +49,7 @@ INTEGERS = {
             c + sum(signed(a >> bit, 8) * signed(b >> bit, 8) for bit in (0, 8, 16, 24))
         ),
         "dp2a.lo.u32.u32 %0, %1, %2, %3": lambda a, b, c: c + a % 65536 * (b % 256) + a // 65536 * (b // 256 % 256),
+        "dp2a.hi.u32.u32 %0, %1, %2, %3": lambda a, b, c: c + a % 65536 * ((b >> 16) % 256) + a // 65536 * (b >> 24),
         "shf.l.wrap.b32 %0, %1, %2, %3": lambda a, b, c: (b << 32 | a) << c % 32 >> 32,
         "shf.r.clamp.b32 %0, %1, %2, %3": lambda a, b, c: (b << 32 | a) >> min(c, 32),
         "shl.b32 %0, %1, %2": lambda a, b, c: a << min(b, 32),
@@ -134,6 +135,12 @@ WORKED = [
     ("fma.rn.bf16x2 %0, %1, %2, %3", (0x3F883F88, 0x3F883F88, 0x0D800000), 0x3F913F90),
     ("fma.rm.f32 %0, %1, %2, %3", (ONE, ONE, 0x8D800000), ONE - 1),
     ("add.rz.f32 %0, %1, %2", (0x7F7FFFFF, 0x7F7FFFFF, 0), 0x7F7FFFFF),
+    ("add.rp.f32 %0, %1, %2", (ONE, 1, 0), ONE + 1),
+    ("add.rp.f32 %0, %1, %2", (0xBF800000, 1, 0), 0xBF7FFFFF),
+    ("rsqrt.approx.f32 %0, %1", (2, 0, 0), 0x64800000),  # 2^-148 gives 2^74
+    ("div.approx.ftz.f32 %0, %1, %2", (0x7F000000, 0x7E800000, 0), 0x40000000),  # 2^127 / 2^126
+    ("div.approx.ftz.f32 %0, %1, %2", (0x7F000000, 0xFF000000, 0), 0x80000000),  # beyond 2^126, a divisor gives 0
+    ("div.approx.ftz.f32 %0, %1, %2", (0x7F800000, 0x7F000000, 0), 0x7FFFFFFF),  # or, of infinity, NaN
     ("min.f32 %0, %1, %2", (0, 0x80000000, 0), 0x80000000),
     ("max.f32 %0, %1, %2", (NAN, ONE, 0), ONE),
     ("setp.eq.ftz.f32 p, %1, %2; selp.u32 %0, 1, 0, p", (1, 0, 0), 1),

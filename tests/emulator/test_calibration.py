@@ -1,9 +1,12 @@
 """The tensor-core layouts, against another compiler's idea of them."""
 
+import numpy as np
 import pytest
 
 from tests.emulator.calibration import FIXTURES, FLOAT_FIXTURES, INTEGER_FIXTURES, agrees_with_float64
 from tests.emulator.instructions.tensor import LAYOUTS, Layout
+from tests.emulator.probes import all_probes
+from tests.emulator.replay import emulate
 from tests.emulator.snippets import GEMM, edited, gemm_is_right
 
 # g is the lane's group, q its place in the group, and i the element.
@@ -50,6 +53,26 @@ def test_fixtures_reject_a_wrong_layout(monkeypatch, error):
 def test_integer_fixtures_reject_a_wrong_layout(monkeypatch, error):
     plant(monkeypatch, error)
     assert not all(map(agrees_with_float64, INTEGER_FIXTURES))
+
+
+def cute_places(shape, strides):
+    """The column-major place of each lane's values. CuTe counts lanes, and then values, with the first mode fastest."""
+    return np.tensordot(strides, np.indices(shape), 1).reshape(32, -1, order="F")
+
+
+def test_integer_mma_has_the_layouts_that_cutlass_declares():
+    """Those of `SM80_16x8x32_S32S8S8S32_TN`. Unlike Triton's, this form of the instruction does not saturate."""
+    places = [
+        cute_places((4, 8, 4, 2, 2), (64, 1, 16, 8, 256)),
+        cute_places((4, 8, 4, 2), (32, 1, 8, 128)),
+        cute_places((4, 8, 2, 2), (32, 1, 16, 8)),
+    ]
+    random = np.random.default_rng(0)
+    a, b = (random.integers(-128, 128, (rows, 32), np.int8) for rows in (16, 8))
+    c = random.integers(2**31 - 2**16, 2**31, (16, 8), np.int32)
+    words = np.hstack([x.ravel("F").take(place).view(np.uint32) for x, place in zip((a, b, c), places, strict=True)])
+    result = emulate(all_probes()["mma_s8"]._replace(inputs=np.tile(words, (4, 1))))
+    np.testing.assert_array_equal(result[:32], (a.astype(np.int64) @ b.T + c).ravel("F")[places[2]])
 
 
 def test_an_error_shared_by_kernel_and_emulator_is_seen_only_by_the_fixtures(monkeypatch):

@@ -5,7 +5,7 @@ import pytest
 
 from cuquant._runtime.backend import Geometry
 from tests.emulator import KernelFault, scheduler
-from tests.emulator.snippets import kernel, launch, run
+from tests.emulator.snippets import edited, kernel, launch, run
 
 
 def collatz_steps(n):
@@ -117,6 +117,8 @@ def test_copies_fill_past_their_source_size_with_zeros_but_must_lie_in_the_array
     # compute-sanitizer reports this too, though the bytes past the array are not asked for.
     with pytest.raises(KernelFault, match="out-of-bounds"):
         run(hopper, kernel(body), Geometry(1, 4), inputs=6)
+    with pytest.raises(KernelFault, match="misaligned"):
+        run(hopper, kernel(edited(body, "in + 4 * t", "in + 4 * t + (size == 0)")), Geometry(1, 4), inputs=8)
 
 
 def test_endless_loop_is_a_fault(hopper, monkeypatch):

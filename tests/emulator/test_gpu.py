@@ -6,7 +6,7 @@ import pytest
 
 from cuquant._runtime import backend
 from cuquant._runtime.backend import Geometry
-from tests.emulator import KernelFault, LaunchError, UnsupportedPtx, compiler, emulated_gpu
+from tests.emulator import EmulatorError, KernelFault, LaunchError, UnsupportedPtx, compiler, emulated_gpu
 from tests.emulator.probes import all_probes
 from tests.emulator.record_hardware import record
 from tests.emulator.replay import differences, emulate, load_recordings
@@ -38,6 +38,11 @@ def test_views_share_memory_as_numpy_does(hopper, dtype):
     assert array.get()[:, 0].tolist() == [0, 0, 8]
     assert copies[0].view(np.uint8).get().tobytes() == host.tobytes()
     assert copies[1].get().tobytes() == host.T.tobytes()
+
+
+def test_a_list_cannot_index_an_array(hopper):
+    with pytest.raises(EmulatorError, match="only slices and integers"):
+        hopper.zeros(2)[[1, 0]]
 
 
 def test_arrays_do_not_pass_for_host_arrays(hopper):

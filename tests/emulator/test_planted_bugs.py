@@ -85,8 +85,9 @@ SOUND = {
         """asm volatile("prefetch.global.L2 [%0];" :: "l"(in + i));
         if (t == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], 256;" :: "l"(in + i));
         asm volatile("griddepcontrol.wait;" ::: "memory");
-        out[i] = in[i];""",
-        INDEX,
+        static const int TABLE[3] = {5, 9, 2};
+        out[i] = in[i] + __ldg(TABLE + t % 3);""",
+        INDEX + np.take([5, 9, 2], THREAD % 3),
         early_start=True,
     ),
 }
@@ -134,11 +135,25 @@ BUGS = {
         f'__syncthreads(); s[t] = 0; asm volatile("{LEAVE}',
         "race: shared write after a read by thread 0 of block 1",
     ),
+    "overwriting after a relaxed barrier": (
+        "cluster",
+        f'{LEAVE}" ::: "memory");',
+        f'{LEAVE}" ::: "memory"); *(volatile int*)(s + t) = 0;',
+        "race: shared write after a read by thread 0 of block 1",
+    ),
+    "pushing over what the peer read": (
+        "push",
+        f'asm volatile("{LEAVE}" ::: "memory");',
+        f'''s[t] = 0; asm volatile("{RELEASE}" ::: "memory");
+        out[i] = s[t ^ 1]; __syncthreads(); __shared__ volatile int other[64]; other[t] = 0;''',
+        "race: shared write after a read",
+    ),
     "rank outside the cluster": ("cluster", "~blockIdx.x & 1", "2", "out-of-bounds: .* cluster of 2"),
     "peer not started": ("push", LEAVE, "", "peer-not-started"),
     "no grid wait": ("early", "griddepcontrol.wait;", "", "early-access: global read"),
     "grid wait by one warp": ("early", GRID_WAIT, "if (t < 32) " + GRID_WAIT, "early-access"),
     "store before the grid wait": ("early", GRID_WAIT, "out[i] = 0;" + GRID_WAIT, "early-access: global write"),
+    "read-only load": ("early", "= in[i]", "= __ldg(in + i)", "early-access: a .nc load"),
     "prefetch past the end": ("early", "256;", "272;", "out-of-bounds: global prefetch"),
     "ragged prefetch": ("early", "256;", "24;", "misaligned: bulk prefetch"),
     "misaligned prefetch": ("early", "t == 0", "t == 1", "misaligned: global"),

@@ -19,7 +19,6 @@ DATA = "(?:.v(2|4))?.([bus](?:8|16|32|64)|f32|f64)"
 SHARED = "shared(?:::cta)?"
 EVICTION = "L1::(?:no_allocate|evict_(?:first|last|normal|unchanged))"
 PREFETCH = "L2::(?:64|128|256)B"
-HINT = "L2::cache_hint"
 
 _GENERIC = {1: "shared::cluster", 2: "local"}  # by window; anything else is global
 
@@ -83,15 +82,12 @@ def _write(batch: Batch, space: str, addresses: Array, values: Array, lanes: Arr
         memory.store(addresses, values, lanes, batch.grid.device)
 
 
-def _take_with_policy(operands: Operands, hints: str, least: int, most: int) -> list[str]:
-    """The operands but for the cache policy, which comes last."""
-    if HINT in hints and operands.kernel.arch < 80:
-        raise UnsupportedPtx(f"{HINT} needs sm_80")
-    if HINT not in hints:
-        return operands.take(least, most)
-    *texts, policy = operands.take(least + 1, most + 1)
-    operands.source(policy, "b64")
-    return texts
+def _check_constant(batch: Batch, addresses: Array, lanes: Array) -> None:
+    """The compiler takes what `.nc` reads for constant, and so may load it before the wait, wherever that stands."""
+    tables = [address >> memory.WINDOW_BITS for address in batch.grid.symbols.values()]
+    if not (constant := np.isin(addresses >> memory.WINDOW_BITS, tables)).all():
+        detail = "a .nc load of an array that the previous kernel may still be writing"
+        raise KernelFault("early-access", detail, lanes[constant.argmin()])
 
 
 def _width(vector: str, type_: str) -> int:
@@ -101,11 +97,11 @@ def _width(vector: str, type_: str) -> int:
     return width
 
 
-@instruction(f"ld(?:.volatile)?(?:.(global))?((?:.(?:nc|ca|cg|cs|lu|cv|{EVICTION}|{PREFETCH}|{HINT}))*){DATA}")
+@instruction(f"ld(?:.volatile)?(?:.(global))?((?:.(?:nc|ca|cg|cs|lu|cv|{EVICTION}|{PREFETCH}))*){DATA}")
 @instruction(f"ld(?:.volatile)?.({SHARED}|local|const|param)(){DATA}")
 @instruction(f"ld.(shared::cluster)(){DATA}", since=90)
 def load(operands: Operands, space: str, hints: str, vector: str, type_: str) -> Step:
-    target, location = _take_with_policy(operands, hints, 2, 2)
+    target, location = operands.take(2)
     address, width, dtype = operands.address(location), _width(vector, type_), UNSIGNED[BITS[type_]]
     containers = [(text, operands.container(text, type_)) for text in elements(target, int(vector or 1))]
     targets = [(operands.target(text, container), BITS[container]) for text, container in containers]
@@ -118,6 +114,8 @@ def load(operands: Operands, space: str, hints: str, vector: str, type_: str) ->
 
     def step(r: Registers, batch: Batch) -> None:
         addresses, lanes = batch.select(address(r)), batch.lanes
+        if ".nc" in hints and batch.grid.geometry.early_start:
+            _check_constant(batch, addresses, lanes)
         if space:
             values = _read(batch, space, addresses, width, lanes)
         else:
@@ -131,11 +129,11 @@ def load(operands: Operands, space: str, hints: str, vector: str, type_: str) ->
     return parameter if named_parameter else step
 
 
-@instruction(f"st(?:.volatile)?(?:.(global))?((?:.(?:wb|cg|cs|wt|{EVICTION}|{HINT}))*){DATA}")
-@instruction(f"st(?:.volatile)?.({SHARED}|local)(){DATA}")
-@instruction(f"st.(shared::cluster)(){DATA}", since=90)
-def store(operands: Operands, space: str, hints: str, vector: str, type_: str) -> Step:
-    location, source = _take_with_policy(operands, hints, 2, 2)
+@instruction(f"st(?:.volatile)?(?:.(global))?(?:.(?:wb|cg|cs|wt|{EVICTION}))*{DATA}")
+@instruction(f"st(?:.volatile)?.({SHARED}|local){DATA}")
+@instruction(f"st.(shared::cluster){DATA}", since=90)
+def store(operands: Operands, space: str, vector: str, type_: str) -> Step:
+    location, source = operands.take(2)
     address, width, dtype = operands.address(location), _width(vector, type_), UNSIGNED[BITS[type_]]
     texts = elements(source, int(vector or 1))
     sources = [operands.source(text, operands.container(text, type_)) for text in texts]
@@ -151,13 +149,13 @@ def store(operands: Operands, space: str, hints: str, vector: str, type_: str) -
     return step
 
 
-@instruction(f"cp.async.(ca|cg).{SHARED}.global((?:.(?:{HINT}|{PREFETCH}))*)", since=80)
-def copy_async(operands: Operands, level: str, hints: str) -> Step:
+@instruction(f"cp.async.(ca|cg).{SHARED}.global(?:.{PREFETCH})?", since=80)
+def copy_async(operands: Operands, level: str) -> Step:
     """The bytes move at once, and any use of them before the matching wait is a fault.
 
     As for compute-sanitizer, a source size between 0 and the copy's own does not shorten the read.
     """
-    target, source, size, *rest = _take_with_policy(operands, hints, 3, 4)
+    target, source, size, *rest = operands.take(3, 4)
     width = literal(size, "u32")
     if width not in ((4, 8, 16) if level == "ca" else (16,)):
         raise UnsupportedPtx(f"cp.async.{level} cannot copy {width} bytes")
@@ -172,6 +170,7 @@ def copy_async(operands: Operands, level: str, hints: str) -> Step:
         if sizes.min() == width:
             values = _read(batch, "global", addresses, width, lanes)
         else:
+            memory.check_alignment("global", addresses, width, lanes)  # even where nothing is read
             values = memory.rows(np.zeros(len(lanes) * width, np.uint8), width)
             if len(some := np.flatnonzero(sizes)):
                 _before_global(batch, "read", addresses[some], lanes[some])
@@ -219,9 +218,9 @@ def prefetch(operands: Operands) -> Step:
     return lambda r, batch: _prefetch(batch, batch.select(address(r)), np.ones_like(batch.lanes), batch.lanes)
 
 
-@instruction(f"cp.async.bulk.prefetch.L2.global(.{HINT})?", since=90)
-def prefetch_bulk(operands: Operands, hints: str) -> Step:
-    location, size = _take_with_policy(operands, hints, 2, 2)
+@instruction("cp.async.bulk.prefetch.L2.global", since=90)
+def prefetch_bulk(operands: Operands) -> Step:
+    location, size = operands.take(2)
     address, size_slot = operands.address(location), operands.source(size, "u32")
 
     def step(r: Registers, batch: Batch) -> None:

@@ -72,10 +72,16 @@ def fused_multiply_add(mode: str, ftz: str, saturate: str, type_: str) -> Formul
     return _numeric(floats.fma64 if type_ == "f64" else function, 3, type_, mode, ftz, saturate)
 
 
-@formula("div.(?:rn|full|approx)(.ftz)?.(f32)")
+@formula("div.(?:rn|full)(.ftz)?.(f32)")
 @formula("div.rn().(f64)")
 def divide(ftz: str, type_: str) -> Formula:
     return _numeric(operator.truediv, 2, type_, ftz=ftz)
+
+
+@formula("div.approx(.ftz)?.f32")
+def divide_fast(ftz: str) -> Formula:
+    """It multiplies by a reciprocal, which is zero where it would be subnormal."""
+    return _numeric(lambda a, b: np.where(np.abs(b) > 2.0**126, a * np.copysign(0, b), a / b), 2, "f32", ftz=ftz)
 
 
 _FUNCTIONS: dict[str, Callable[[Value], Value]] = {

@@ -69,9 +69,3 @@ def map_to_peer(type_: str) -> Formula:
         return address & ~field | (np.minimum(rank, 0xFE) + 1) << RANK_SHIFT
 
     return Formula(function, type_, (type_, "u32"))
-
-
-@instruction("createpolicy.fractional(?:.L2::evict_(?:first|last|normal|unchanged)){1,2}.b64", since=80)
-def create_policy(operands: Operands) -> Step:
-    """No cache is modelled, so the policy is only a token."""
-    return bind(operands, Formula(lambda a: a, "b64", ("b64",)), [operands.take(1, 2)[0], "0"])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tests.emulator.batch import Batch
 from tests.emulator.errors import KernelFault
-from tests.emulator.instructions.table import instruction, no_effect
+from tests.emulator.instructions.table import instruction
 from tests.emulator.instructions.warp import check_members
 from tests.emulator.operands import Operands, Registers, Step
 from tests.emulator.parser import literal
@@ -72,12 +72,6 @@ def cluster_wait(operands: Operands, aligned: str) -> Step:
     return step
 
 
-@instruction("fence(?:.sc|.acq_rel)?.(?:cluster|gpu|sys)|membar.(?:gl|sys)")
-def wide_fence(operands: Operands) -> Step:
-    operands.take(0)
-    return lambda r, batch: batch.order.fence(batch.active)
-
-
 @instruction("griddepcontrol.wait", since=90)
 def wait_for_previous_grid(operands: Operands) -> Step:
     operands.take(0)
@@ -91,10 +85,9 @@ def wait_for_previous_grid(operands: Operands) -> Step:
 
 
 @instruction("griddepcontrol.launch_dependents", since=90)
-@instruction("fence(?:.sc|.acq_rel)?.cta|membar.cta")
-def unobservable(operands: Operands) -> Step:
+def start_next_grid(operands: Operands) -> Step:
     operands.take(0)
-    return no_effect
+    return lambda r, batch: None
 
 
 @instruction("trap")

@@ -46,27 +46,27 @@ def formula(pattern: str, since: int = 0) -> Callable[[Callable[..., Formula]], 
     return enter
 
 
+# Most instructions are one of these three, because unpacking a list costs as much as a small NumPy operation.
+# They are not closures, whose cells would give the garbage collector several times as many objects to visit.
+def _unary(function: Callable[..., Value], d: int, a: int, r: Registers, batch: Batch) -> None:
+    r[d] = function(r[a])
+
+
+def _binary(function: Callable[..., Value], d: int, a: int, b: int, r: Registers, batch: Batch) -> None:
+    r[d] = function(r[a], r[b])
+
+
+def _general(function: Callable[..., Value], d: int, slots: tuple[int, ...], r: Registers, batch: Batch) -> None:
+    r[d] = function(*[r[slot] for slot in slots])
+
+
 def bind(operands: Operands, formula: Formula, texts: list[str] | None = None) -> Step:
     target, *sources = texts or operands.take(1 + len(formula.sources))
-    slots = list(map(operands.source, sources, formula.sources))
-    d, function = operands.target(target, formula.result), formula.function
-
-    # Most instructions come through here, and unpacking a list costs as much as a small NumPy operation.
-    def unary(r: Registers, batch: Batch) -> None:
-        r[d] = function(r[a])
-
-    def binary(r: Registers, batch: Batch) -> None:
-        r[d] = function(r[a], r[b])
-
-    def general(r: Registers, batch: Batch) -> None:
-        r[d] = function(*[r[slot] for slot in slots])
-
-    a, b = slots[0], slots[-1]
-    return unary if len(slots) == 1 else binary if len(slots) == 2 else general
-
-
-def no_effect(r: Registers, batch: Batch) -> None:
-    pass
+    slots = tuple(map(operands.source, sources, formula.sources))
+    d = operands.target(target, formula.result)
+    if len(slots) > 2:
+        return functools.partial(_general, formula.function, d, slots)
+    return functools.partial(_unary if len(slots) == 1 else _binary, formula.function, d, *slots)
 
 
 @functools.cache
