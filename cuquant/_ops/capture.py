@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from cuquant._ops.capture_arguments import Arguments, map_arrays
-from cuquant._runtime import backend, observers, recording
+from cuquant._runtime import backend, loans, observers, recording
 from cuquant._runtime.array import Array
 from cuquant._runtime.call import Call, same_device
 from cuquant._runtime.dtypes import UINT8
@@ -205,6 +205,7 @@ def release_memory() -> None:
     if recording.is_recording():
         raise RuntimeError("release_memory waits for the device, so it cannot be captured")
     if (started := backend.if_started()) is not None:
+        loans.settle()
         started.release_memory()
     if (torch := sys.modules.get("torch")) is not None:
         torch.cuda.empty_cache()  # does nothing until torch has used a device

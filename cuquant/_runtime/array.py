@@ -81,6 +81,7 @@ class Array:
     stream: int | None = None  # set if the array itself names the stream that its data is ready on
     writable: bool = True
     needs_gradient: bool = False
+    loan: Any = None  # what must also outlive the kernels that use it; see loans.py
 
     @property
     def size(self) -> int:

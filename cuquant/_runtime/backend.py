@@ -83,6 +83,9 @@ class Backend(Protocol):
     def record_event(self, stream: int, device: int) -> Any:
         """Queue a time stamp."""
 
+    def has_passed(self, event: Any) -> bool:
+        """Whether the work before it is done."""
+
     def seconds_between(self, start: Any, stop: Any) -> float:
         """Waits for `stop`."""
 
@@ -115,10 +118,8 @@ class Backend(Protocol):
     def describe(self, array: object) -> Memory | None:
         """Locate one of the backend's own arrays; None for any other object."""
 
-    def from_dlpack(self, array: Any) -> Any:
-        """View another library's device array, ordered after that library's pending work on it."""
-
-    def device_of(self, pointer: int) -> int: ...
+    def device_of(self, pointer: int) -> int | None:
+        """None if no device can reach it."""
 
 
 _active: Backend | None = None

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from cuquant._runtime import backend, kernels, observers
+from cuquant._runtime import backend, kernels, loans, observers
 from cuquant._runtime.array import Array
 from cuquant._runtime.backend import DeviceInfo
 from cuquant._runtime.copies import plan_copy
@@ -86,7 +86,9 @@ class Call:
             if array.shape != shape:
                 raise ValueError(f"{name} must have shape {shape}, got {array.shape}")
             if not array.writable or array.needs_gradient or isinstance(out, np.generic):
-                raise ValueError(f"{name} must be writable, but it is read-only or requires a gradient")
+                raise ValueError(
+                    f"{name} must be writable, but it is read-only, is exported as a copy or requires a gradient"
+                )
             if array.overlaps_itself():
                 raise ValueError(f"{name} must have a place for each element, got strides {array.strides}")
             for other in self._results:
@@ -160,11 +162,17 @@ class Call:
                 self.copy(result.target, result.array)
         for observer in self._observers:
             observer.finished(self, [array for result in self._results if (array := result.array or result.target)])
-        for stream in self._other_streams:
-            assert self._stream is not None
-            assert self.device is not None
-            backend.active().order_streams(self._stream, stream, self.device)
+        if self._named_streams and self._stream is not None:
+            self._leave_streams(self._stream)
         return [self._export(result) for result in self._results]
+
+    def _leave_streams(self, stream: int) -> None:
+        assert self.device is not None
+        for other in self._other_streams:
+            backend.active().order_streams(stream, other, self.device)
+        arrays = (*self.arrays.values(), *(result.array for result in self._results if result.array))
+        if borrowed := [array.loan for array in arrays if array.loan is not None]:
+            loans.hold(borrowed, self.device, stream)
 
     def _export(self, result: Result) -> Any:
         if result.array is None:

@@ -112,6 +112,9 @@ class CupyBackend:
             self._runtime.eventRecord(event.ptr, stream)
         return event
 
+    def has_passed(self, event: Any) -> bool:
+        return bool(event.done)
+
     def seconds_between(self, start: Any, stop: Any) -> float:
         stop.synchronize()
         return float(self._cupy.cuda.get_elapsed_time(start, stop)) / 1e3
@@ -194,8 +197,6 @@ class CupyBackend:
             return None
         return Memory(array.data.ptr, array.shape, array.strides, array.dtype, array.data.device_id)
 
-    def from_dlpack(self, array: Any) -> Any:
-        return self._cupy.from_dlpack(array)
-
-    def device_of(self, pointer: int) -> int:
-        return int(self._runtime.pointerGetAttributes(pointer).device)
+    def device_of(self, pointer: int) -> int | None:
+        attributes = self._runtime.pointerGetAttributes(pointer)
+        return None if attributes.type == self._runtime.memoryTypeUnregistered else int(attributes.device)

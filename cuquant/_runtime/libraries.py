@@ -11,20 +11,24 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cuquant._runtime import backend
+from cuquant._runtime import backend, dlpack
 from cuquant._runtime.array import Array, Library, numpy_view, packed_strides
 from cuquant._runtime.backend import Replay
 from cuquant._runtime.dtypes import DType, storable
 
 _NUMPY_TYPES = (np.ndarray, np.generic)
-_DLPACK_HOST = (1, 3)  # ordinary and pinned memory
-_DLPACK_CUDA = (2, 13)  # device and managed memory
 
 
 def _host_array(view: NDArray[Any], library: Library, owner: Any) -> Array:
     dtype = view.dtype if view.dtype.isnative else view.dtype.newbyteorder("=")
     pointer = view.ctypes.data
     return Array(pointer, view.shape, view.strides, dtype, None, library, owner, view, None, view.flags.writeable)
+
+
+def _host_view(
+    pointer: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType, owner: Any
+) -> NDArray[Any]:
+    return np.empty(shape, dtype) if 0 in shape else numpy_view(pointer, shape, strides, dtype, owner)
 
 
 @dataclass(frozen=True)
@@ -120,8 +124,7 @@ class TorchLibrary:
             array = Array(pointer, shape, strides, dtype, tensor.get_device(), self, tensor)
         else:
             # `Tensor.numpy` knows neither bfloat16 nor float8, and would forbid resizing the tensor ever after.
-            view = numpy_view(pointer, shape, strides, dtype, tensor) if pointer else np.empty(shape, dtype)
-            array = _host_array(view, self, tensor)
+            array = _host_array(_host_view(pointer, shape, strides, dtype, tensor), self, tensor)
         array.needs_gradient = tensor.requires_grad and torch.is_grad_enabled()
         return array
 
@@ -166,25 +169,35 @@ def _from_cuda_interface(value: Any, interface: dict[str, Any], name: str) -> Ar
     shape = tuple(interface["shape"])
     strides = tuple(interface.get("strides") or packed_strides(shape, dtype.itemsize))
     pointer, read_only = interface["data"]
-    device = backend.active().device_of(pointer) if pointer else backend.active().current_device()
+    device = backend.active().device_of(pointer) if pointer and 0 not in shape else backend.active().current_device()
+    if device is None or (not pointer and 0 not in shape):
+        raise ValueError(f"{name}'s __cuda_array_interface__ must point to memory that a device can reach")
     stream = interface.get("stream")
     return Array(pointer or 0, shape, strides, dtype, device, _library_of(value), value, None, stream, not read_only)
 
 
-def _from_dlpack(value: Any, name: str) -> Array:
-    device_type = int(value.__dlpack_device__()[0])
-    if device_type in _DLPACK_HOST:
-        view = np.asarray(value) if hasattr(value, "__array__") else np.from_dlpack(value)
-        return _host_array(view, _library_of(value), value)
-    if device_type not in _DLPACK_CUDA:
-        raise ValueError(f"{name} must be on the CPU or a CUDA device, got DLPack device type {device_type}")
-    array = wrap(backend.active().from_dlpack(value), name)
-    assert array.device is not None
-    array.library = _library_of(value)
-    array.writable = not _is_immutable(value)
-    # The handshake orders the data on the current stream, but cannot make the owner's wait for what we write.
-    array.stream = (_named_stream(value) if array.writable else None) or NATIVE.stream(array.device)
+def _from_array_method(value: Any) -> Array:
+    array = _host_array(np.asarray(value), _library_of(value), value)
+    # `__array__` may hand out copies, and what an op wrote to one would be lost.
+    array.writable &= not array.size or np.asarray(value).ctypes.data == array.pointer
     return array
+
+
+def _from_dlpack(value: Any, name: str) -> Array:
+    if hasattr(value, "__array__") and int(value.__dlpack_device__()[0]) in dlpack.HOST_TYPES:
+        return _from_array_method(value)  # which, unlike a capsule, has every dtype and always tells if it is read-only
+    pointer, shape, strides, dtype, device, writable, capsule = dlpack.export_of(value, name)
+    # JAX exports its buffers as writable, though other arrays may share them, and cannot donate one during an export.
+    is_jax = type(value).__module__.partition(".")[0] in ("jax", "jaxlib")
+    library, writable = _library_of(value), writable and not is_jax
+    if device is None:
+        array = _host_array(_host_view(pointer, shape, strides, dtype, (value, capsule)), library, value)
+        array.writable = writable
+        return array
+    # The handshake orders the data on the current stream, but cannot make the owner's wait for what we write.
+    stream = (_named_stream(value) if writable else None) or NATIVE.stream(device)
+    loan = value if is_jax else (value, capsule)
+    return Array(pointer, shape, strides, dtype, device, library, value, None, stream, writable, loan=loan)
 
 
 def _named_stream(value: Any) -> int | None:
@@ -193,11 +206,6 @@ def _named_stream(value: Any) -> int | None:
     except (AttributeError, KeyError, RuntimeError, TypeError):  # no interface, or no code in it for the dtype
         return None
     return stream
-
-
-def _is_immutable(value: Any) -> bool:
-    # JAX exports its buffers as writable, though other arrays may share them.
-    return type(value).__module__.partition(".")[0] in ("jax", "jaxlib")
 
 
 def wrap(value: Any, name: str = "array") -> Array:
@@ -216,7 +224,7 @@ def wrap(value: Any, name: str = "array") -> Array:
         value, "__dict__", ()
     )
     has_dlpack = hasattr(value, "__dlpack_device__")
-    if has_interface and (not has_dlpack or int(value.__dlpack_device__()[0]) in _DLPACK_CUDA):
+    if has_interface and (not has_dlpack or int(value.__dlpack_device__()[0]) in dlpack.CUDA_TYPES):
         memory = backend.active().describe(value)
         if memory is not None:
             return Array(*memory, NATIVE, value)

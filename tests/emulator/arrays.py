@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
+from tests.emulator.capsules import CUDA, capsule_of
 from tests.emulator.errors import EmulatorError
 from tests.emulator.memory import Allocation
 from tests.emulator.values import Array
@@ -15,13 +16,6 @@ if TYPE_CHECKING:
     from tests.emulator.gpu import EmulatedGpu
 
 LEGACY_STREAM = 1  # how both exchange protocols spell stream 0
-_DLPACK_CUDA = 2
-
-
-class Capsule(NamedTuple):
-    """Stands for a DLPack capsule; only `EmulatedGpu.from_dlpack` opens it."""
-
-    array: DeviceArray
 
 
 class DeviceArray:
@@ -118,11 +112,11 @@ class DeviceArray:
         }
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _DLPACK_CUDA, self.device
+        return CUDA, self.device
 
-    def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Capsule:
+    def __dlpack__(self, *, stream: int | None = None, max_version: tuple[int, int] | None = None) -> Any:
         own = self._gpu.current_stream(self.device)
         consumer = 0 if stream in (None, LEGACY_STREAM) else stream
         if consumer is not None and consumer not in (own, -1):  # -1 asks for no ordering
             self._gpu.order_streams(own, consumer, self.device)
-        return Capsule(self)
+        return capsule_of(self, self.pointer, self.__dlpack_device__(), versioned=max_version is not None)

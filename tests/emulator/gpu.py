@@ -17,7 +17,7 @@ import numpy as np
 from cuquant._runtime import backend
 from cuquant._runtime.backend import DeviceInfo, Gemm, Geometry, Memory, Replay
 from tests.emulator import compiler, launching, scheduler
-from tests.emulator.arrays import LEGACY_STREAM, Capsule, DeviceArray
+from tests.emulator.arrays import DeviceArray
 from tests.emulator.batch import Grid
 from tests.emulator.counters import Counters
 from tests.emulator.errors import EmulatorError, LaunchError
@@ -246,6 +246,10 @@ class EmulatedGpu:
             raise self._graphs[stream].refuse("timing")
         return self._steps_run
 
+    def has_passed(self, event: int) -> bool:
+        self.synchronize("asking about an event")
+        return True
+
     def seconds_between(self, start: int, stop: int) -> float:
         """The clock counts a microsecond for each launch or copy, whatever its size."""
         self.synchronize()
@@ -320,17 +324,10 @@ class EmulatedGpu:
             return None
         return Memory(array.pointer, array.shape, array.strides, array.dtype, array.device)
 
-    def from_dlpack(self, array: Any) -> DeviceArray:
-        _, device = array.__dlpack_device__()
-        capsule = array.__dlpack__(stream=self.current_stream(device) or LEGACY_STREAM)
-        if not isinstance(capsule, Capsule):
-            raise EmulatorError("from_dlpack got memory that is not on an emulated device")
-        return capsule.array[...]
-
-    def device_of(self, pointer: int) -> int:
+    def device_of(self, pointer: int) -> int | None:
         allocation = allocation_at(pointer)
         if allocation is None or not 0 <= pointer - allocation.address <= allocation.size:
-            raise EmulatorError(f"{pointer:#x} does not point into device memory")
+            return None
         return allocation.device
 
     def _existing(self, device: int) -> int:

@@ -58,15 +58,9 @@ def test_new_memory_is_poisoned(hopper):
 def test_exchange_protocols(hopper):
     array = hopper.zeros((4, 6), np.int16)[:, 1::2]
 
-    class Foreign:
-        __dlpack_device__ = array.__dlpack_device__
-
-        def __dlpack__(self, **options):
-            with hopper.stream(5):
-                return array.__dlpack__(**options)
-
+    with hopper.stream(5):
+        array.__dlpack__(stream=9)
     with hopper.stream(9):
-        assert hopper.describe(hopper.from_dlpack(Foreign())) == hopper.describe(array)
         interface = array.__cuda_array_interface__
     assert hopper.stream_orderings == [(5, 9, 0)]
     assert [interface[key] for key in ("shape", "strides", "typestr", "stream")] == [(4, 3), (12, 4), "<i2", 9]

@@ -90,6 +90,9 @@ def test_interfaces_that_cannot_be_used(device):
         cuquant.rope_table(InterfaceOnly(angles, mask=angles))
     with pytest.raises(TypeError, match="angles must have native byte order"):
         cuquant.rope_table(InterfaceOnly(angles, typestr=">f4"))
+    for address in (np.zeros((3, 4), F32).ctypes.data, 0):
+        with pytest.raises(ValueError, match="angles's __cuda_array_interface__ must point to memory that a device"):
+            cuquant.rope_table(InterfaceOnly(angles, data=(address, False)))
     pointer, _ = out.__cuda_array_interface__["data"]
     with pytest.raises(ValueError, match="out must be writable"):
         cuquant.rope_table(angles, out=InterfaceOnly(out, data=(pointer, True)))
