@@ -25,7 +25,6 @@ CUDA_LAYERS = [["core"], ["formats"], ["feeds"], ["ops"]]
 EXCEPTIONS = {
     ("cuquant._runtime.backend", "cuquant._runtime.cupy_backend"),  # the default backend, started on first use
     ("cuquant._runtime.observers", "cuquant._runtime.call"),  # for annotations only
-    ("feeds/tiling.cuh", "ops/matmul.cuh"),  # a feed finds its rows through `Halves`
 }
 
 

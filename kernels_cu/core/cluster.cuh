@@ -26,11 +26,8 @@ template <int BLOCKS> struct Cluster {
     }
 
     // A block's shared memory goes when it exits, so it must stay until the others have read it.
-    // Relaxed, because a release would also wait for this thread's stores to global memory. So it does not wait
-    // for reads either: use each value that `read` gave before calling this, and not under a condition.
+    // A relaxed arrival would be cheaper, but PTX lets it overtake those reads.
     static DEVICE void leave() {
-        if constexpr (BLOCKS > 1) {
-            asm volatile("barrier.cluster.arrive.relaxed;\n\tbarrier.cluster.wait;" ::: "memory");
-        }
+        if constexpr (BLOCKS > 1) synchronize();
     }
 };

@@ -112,3 +112,14 @@ DEVICE f32 e4m3_to_float(u32 byte) {
     const f32 value = exact_mul(to_float(f16{u16((byte & 0x80) << 8 | (byte & 0x7f) << 7)}), 256.0f);
     return (byte & 0x7f) == 0x7f ? not_a_number() : value;
 }
+
+// Converts a pair, which runs at a higher rate than converting one value.
+template <class T> DEVICE f32 rounded_to(f32 value) {
+    if constexpr (is_same<T, f32>) {
+        return value;
+    } else if constexpr (is_same<T, bf16>) {
+        return __uint_as_float(pair_from_floats<T>(0, value));
+    } else {
+        return to_float(f16{u16(pair_from_floats<T>(value, 0))});
+    }
+}

@@ -6,7 +6,7 @@
 template <int LANES> DEVICE f32 sum_over_lanes(f32 value) {
 #pragma unroll
     for (int distance = LANES / 2; distance > 0; distance /= 2) {
-        value = exact_add(value, __shfl_xor_sync(0xffffffffu, value, distance));
+        value = exact_add(value, __shfl_xor_sync(ALL_LANES, value, distance));
     }
     return value;
 }
@@ -18,7 +18,7 @@ template <class T> DEVICE T of_partner(T value, int distance) {
         u32 word[sizeof(T) / 4];
     } parts = {value};
 #pragma unroll
-    for (u32& word : parts.word) word = __shfl_xor_sync(0xffffffffu, word, distance);
+    for (u32& word : parts.word) word = __shfl_xor_sync(ALL_LANES, word, distance);
     return parts.whole;
 }
 

@@ -4,7 +4,6 @@
 using u8 = unsigned char;
 using i8 = signed char;
 using u16 = unsigned short;
-using i16 = short;
 using u32 = unsigned int;
 using i32 = int;
 using u64 = unsigned long long;
@@ -26,6 +25,7 @@ template <class A, class B> struct Choice<false, A, B> { using Type = B; };
 template <bool FIRST, class A, class B> using Either = typename Choice<FIRST, A, B>::Type;
 
 constexpr int WARP = 32;
+constexpr u32 ALL_LANES = 0xffffffffu;
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 

@@ -86,8 +86,8 @@ template <class Tile, class X, class Decoder, int> struct DecodedFeed : Feed<Til
         f32 largest = 0;
 #pragma unroll
         for (int i = 0; i < 32; ++i) largest = fmaxf(largest, fabsf(values[i / 8][i % 8]));
-        largest = fmaxf(largest, __shfl_xor_sync(0xffffffffu, largest, 1));
-        const Float16Range range(fmaxf(largest, __shfl_xor_sync(0xffffffffu, largest, 2)));
+        largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, 1));
+        const Float16Range range(fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, 2)));
 #pragma unroll
         for (int i = 0; i < 32; ++i) values[i / 8][i % 8] = exact_mul(values[i / 8][i % 8], range.into);
         return range.back;

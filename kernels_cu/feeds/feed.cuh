@@ -81,7 +81,7 @@ template <class Tile, class Loaded, int SPAN> struct ScaleFetch {
         T value[OWN][SPANS];
 
         DEVICE T of(int octet, int span) const {
-            return __shfl_sync(0xffffffffu, value[octet / 4][span], octet % 4, 4);
+            return __shfl_sync(ALL_LANES, value[octet / 4][span], octet % 4, 4);
         }
     };
 

@@ -148,7 +148,7 @@ template <class Tile, class X, class Decoder, int SPAN> struct E4M3Feed : RowFee
         for (int i = 0; i < STEP_PAIRS; ++i) row.pairs[0][i] = Pairs<X>::from_e4m3(codes.word[i / 2], i % 2);
     }
     DEVICE f32 finish(f32 sum, int octet) const {
-        const u32 lanes = __ballot_sync(0xffffffffu, nans[octet] & 0x80808080);
+        const u32 lanes = __ballot_sync(ALL_LANES, nans[octet] & 0x80808080);
         return lanes >> 4 * Tile::quad() & 15 ? not_a_number() : sum;
     }
 };

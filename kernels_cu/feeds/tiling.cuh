@@ -1,6 +1,6 @@
 // How the streaming and tiled matmuls divide their work.
 #pragma once
-#include "ops/matmul.cuh"
+#include "feeds/halves.cuh"
 
 constexpr int STEP = 128;  // the columns that a warp takes from each stage
 constexpr int STEP_PAIRS = STEP / 8;  // a lane's share of one row of them: the four lanes of a quad split it

@@ -4,17 +4,6 @@
 #include "core/divisor.cuh"
 #include "formats/grouped.cuh"
 
-// Converts a pair, which runs at a higher rate than converting one value.
-template <class T> DEVICE f32 rounded_to(f32 value) {
-    if constexpr (is_same<T, f32>) {
-        return value;
-    } else if constexpr (is_same<T, bf16>) {
-        return __uint_as_float(pair_from_floats<T>(0, value));
-    } else {
-        return to_float(f16{u16(pair_from_floats<T>(value, 0))});
-    }
-}
-
 // The zero point is any number, in units of codes.
 template <class T> struct ScaledFromZeroIn {
     f32 scale, zero;

@@ -9,7 +9,6 @@
 #include "core/vectors.cuh"
 
 constexpr int ATTENTION_THREADS = 128, ATTENTION_WARPS = ATTENTION_THREADS / WARP;
-constexpr u32 ALL_LANES = 0xffffffffu;
 constexpr f32 LOWEST_FLOAT = -0x1.fffffep127f;
 
 DEVICE f32 hidden_score() { return __uint_as_float(0xff800000u); }

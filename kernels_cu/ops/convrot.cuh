@@ -29,7 +29,7 @@ template <int SIZE, int RUN, int THREADS> struct Hadamard {
             for (int i = 0; i < HELD; ++i) other[i] = own[i ^ (DISTANCE < RUN ? DISTANCE : DISTANCE / QUARTER * RUN)];
         } else if constexpr (DISTANCE / RUN < WARP) {
 #pragma unroll
-            for (int i = 0; i < HELD; ++i) other[i] = __shfl_xor_sync(0xffffffffu, own[i], DISTANCE / RUN);
+            for (int i = 0; i < HELD; ++i) other[i] = __shfl_xor_sync(ALL_LANES, own[i], DISTANCE / RUN);
         } else {
             across_warps(own, other, DISTANCE / RUN);
         }

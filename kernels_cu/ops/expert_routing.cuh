@@ -34,7 +34,7 @@ DEVICE void expert_routing(const Index* experts, u32 slots, u32 expert_count, u3
             for (int i = 0; i < AHEAD; ++i) visit(first + i * WARP + lane, keys[i]);
         }
     };
-    const auto lanes_where = [](bool condition) { return __ballot_sync(0xffffffffu, condition); };
+    const auto lanes_where = [](bool condition) { return __ballot_sync(ALL_LANES, condition); };
     await_earlier_kernels();
 
     u32 before = 0, own = 0;

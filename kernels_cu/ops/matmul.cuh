@@ -5,6 +5,7 @@
 #include "core/activations.cuh"
 #include "core/divisor.cuh"
 #include "core/early_start.cuh"
+#include "feeds/halves.cuh"
 
 // A block's `count` slots, which all use the same weight matrix. Here they are simply consecutive.
 struct InTurn {
@@ -53,20 +54,6 @@ template <class X> struct Activations {
 
     template <class Batch> DEVICE const X* of(const Batch& batch, u32 token) const {
         return data + batch.source(token) * stride;
-    }
-};
-
-// A block's rows are two stretches of equal length. Usually one follows the other. Folded, they lie half of
-// the matrix apart, as SwiGLU's gates and values do, and the two rows that an HQQ byte holds.
-struct Halves {
-    i64 first, gap;
-    i64 rows;        // of one expert
-    i64 first_end;   // where the first stretch must stop
-    i64 expert_row;  // the expert's first row in the stack
-
-    // Row `i` of a half, in the stack. Rows past the end repeat the last of that half, and are not stored.
-    DEVICE i64 source(int half, u32 i) const {
-        return expert_row + (half ? min(first + gap + i, rows - 1) : min(first + i, first_end - 1));
     }
 };
 

@@ -93,7 +93,7 @@ DEVICE void matmul_integer_portable(Decoder decoder, Activations<i8> x, Slots sl
 #pragma unroll 1
         for (u32 distance = team / 2; distance > 0; distance /= 2) {
 #pragma unroll
-            for (Total& total : totals) total += __shfl_xor_sync(0xffffffffu, total, distance);
+            for (Total& total : totals) total += __shfl_xor_sync(ALL_LANES, total, distance);
         }
         if (member == 0 && begin < depth) {
 #pragma unroll

@@ -2,6 +2,7 @@
 #pragma once
 #include "core/tensor_cores.cuh"
 #include "feeds/tiling.cuh"
+#include "ops/matmul.cuh"
 #include "ops/matmul_integer_codes.cuh"
 
 // A block's warps form a ROW_WARPS by TOKEN_WARPS by K_WARPS grid. From each stage of the pipeline, a warp multiplies

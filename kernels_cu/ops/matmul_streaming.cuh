@@ -11,6 +11,7 @@
 #pragma once
 #include "core/cluster.cuh"
 #include "feeds/feed.cuh"
+#include "ops/matmul.cuh"
 
 // This warp's running sums, and the arithmetic that adds a step to them.
 template <class Tile, class Feed, class X> struct WarpProduct {
@@ -166,7 +167,7 @@ DEVICE void matmul_streaming(Fed fed, Activations<X> x, Slots slots, Result resu
         token_copier([&](u32 token) { return x.of(batch, token); }, batch.count);
     const u32 stage_size = Feed::STAGE_BYTES + batch.count * Product::TOKEN_PITCH;
     const u32 first_stage = shared_address(stages), last_stage = first_stage + (Tile::STAGES - 1) * stage_size;
-    const u32 warp_column = __shfl_sync(0xffffffffu, Tile::k_warp() * STEP, 0);  // so known to be uniform
+    const u32 warp_column = __shfl_sync(ALL_LANES, Tile::k_warp() * STEP, 0);  // so known to be uniform
     // A stage past the end commits an empty group, which keeps the count of pending groups steady.
     const auto fill = [&](u32 stage, u32 column) {
         if (column < share.end) {

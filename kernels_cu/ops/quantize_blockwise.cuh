@@ -23,7 +23,7 @@ template <int BITS_> struct NearestEntry {
     }
     DEVICE Step step(f32 largest, const Group& group, const Shared&) const {
         const bool is_short = group.length < blocksize;
-        return {is_short ? at_least(largest, SMALLEST_DIVISOR) : largest, is_short};
+        return {is_short ? exact_at_least(largest, SMALLEST_DIVISOR) : largest, is_short};
     }
     DEVICE void store_scale(Step step, const Group& group) const { scales[group.index] = step.scale; }
     DEVICE auto encode(RunValues& values, Step step, const Shared& shared) const {
@@ -31,7 +31,7 @@ template <int BITS_> struct NearestEntry {
 #pragma unroll
             for (f32& value : values) value = exact_div(value, step.scale);
         } else {
-            multiply_run(values, exact_div(1.0f, at_least(step.scale, SMALLEST_DIVISOR)));
+            multiply_run(values, exact_div(1.0f, exact_at_least(step.scale, SMALLEST_DIVISOR)));
         }
         const auto packed = pack_run<BITS>(values, [&](f32 value) {
             const f32* ranked = shared.entry;

@@ -15,7 +15,7 @@ template <class T, bool ROTATED> struct Int8Rule {
     DEVICE void prepare(Shared&) const {}
     DEVICE f32 step(f32 largest, const Group&, const Shared&) const {
         if (tensor_largest) largest = *tensor_largest;
-        return at_least(exact_div(ROTATED ? in_own_dtype<T>(largest) : largest, 127.0f), 1e-30f);
+        return exact_at_least(exact_div(ROTATED ? in_own_dtype<T>(largest) : largest, 127.0f), 1e-30f);
     }
     DEVICE void store_scale(f32 scale, const Group& group) const {
         if (!tensor_largest || group.index == 0) scales[group.index] = scale;

@@ -33,18 +33,19 @@ template <class T> struct NVFP4Rule {
         }
         if (is_zero(largest)) return 1.0f;
         const f32 reciprocal = in_own_dtype<T>(exact_div(1.0f, largest));
-        return at_most(in_own_dtype<T>(exact_mul(reciprocal, LARGEST)), 0x1.fffffep127f);
+        return exact_at_most(in_own_dtype<T>(exact_mul(reciprocal, LARGEST)), 0x1.fffffep127f);
     }
     DEVICE f32 scale_for(f32 largest, f32 global) const {
         if (convention == MODELOPT) {
-            return is_zero(largest) ? 1.0f : at_least(exact_div(largest, exact_mul(LARGEST_CODE, global)), 0x1p-9f);
+            if (is_zero(largest)) return 1.0f;
+            return exact_at_least(exact_div(largest, exact_mul(LARGEST_CODE, global)), 0x1p-9f);
         }
         const f32 sixth = exact_div(largest, LARGEST_CODE);
         if (convention == COMPRESSED_TENSORS) {
             const f32 scale = exact_mul(global, in_own_dtype<T>(sixth));
             return to_e4m3(scale) == 0 ? 0.125f : scale;
         }
-        const f32 scale = at_least(exact_div(sixth, global), convention == TORCHAO ? 0x1p-6f : 0.0f);
+        const f32 scale = exact_at_least(exact_div(sixth, global), convention == TORCHAO ? 0x1p-6f : 0.0f);
         return scale == scale ? scale : 0.0f;  // 0 / 0, in a tensor of zeros
     }
 

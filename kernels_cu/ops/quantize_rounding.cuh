@@ -12,12 +12,10 @@ DEVICE bool exact_less(f32 a, f32 b) {
 }
 
 // Both keep a NaN `value`.
-DEVICE f32 at_least(f32 value, f32 floor) { return exact_less(value, floor) ? floor : value; }
-DEVICE f32 at_most(f32 value, f32 ceiling) { return exact_less(ceiling, value) ? ceiling : value; }
+DEVICE f32 exact_at_least(f32 value, f32 floor) { return exact_less(value, floor) ? floor : value; }
+DEVICE f32 exact_at_most(f32 value, f32 ceiling) { return exact_less(ceiling, value) ? ceiling : value; }
 
 DEVICE bool is_zero(f32 value) { return magnitude_bits(value) == 0; }
-
-template <class T> DEVICE f32 rounded_to(f32 value) { return to_float(from_float<T>(value)); }
 
 // Rounded to T, unless that would change it by more than a sixteenth, as it may at the ends of float16's range.
 template <class T> DEVICE f32 in_own_dtype(f32 value) {

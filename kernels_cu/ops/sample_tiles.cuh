@@ -7,7 +7,7 @@
 #include "core/early_start.cuh"
 #include "core/reductions.cuh"
 
-constexpr u32 RUN = 4, STEP = RUN * WARP, ALL_LANES = 0xffffffffu;
+constexpr u32 RUN = 4, STEP = RUN * WARP;
 
 // Keys are unsigned integers that sort as their scores do.
 DEVICE u32 key_of(f32 score) { return __float_as_uint(score) ^ (i32(__float_as_uint(score)) >> 31 | 0x80000000u); }

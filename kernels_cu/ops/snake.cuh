@@ -92,8 +92,8 @@ DEVICE void with_neighbours(const f32 (&own)[N], bool is_first, bool is_last, f3
     for (int i = 0; i < N; ++i) all[HALO + i] = own[i];
 #pragma unroll
     for (int i = 0; i < HALO; ++i) {
-        const f32 before = __shfl_up_sync(0xffffffffu, own[N - HALO + i], 1);
-        const f32 after = __shfl_down_sync(0xffffffffu, own[i], 1);
+        const f32 before = __shfl_up_sync(ALL_LANES, own[N - HALO + i], 1);
+        const f32 after = __shfl_down_sync(ALL_LANES, own[i], 1);
         all[i] = is_first ? own[0] : before;
         all[HALO + N + i] = is_last ? own[N - 1] : after;
     }
