@@ -22,8 +22,9 @@ bench: $(VENV)/base.stamp
 demo: $(VENV)/examples.stamp
 	$(BIN)/python examples/generate.py --format q8_0 $(ARGS)
 
+# Each worker has a core, so BLAS's threads would only spin.
 test: $(VENV)/dev.stamp
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --ignore tests/static $(ARGS)
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --ignore tests/static $(ARGS)
 
 budgets: $(VENV)/dev.stamp
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 tests/static $(ARGS)

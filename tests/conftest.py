@@ -16,6 +16,7 @@ from tests.support import devices, selection
 
 _LAUNCHES = pytest.StashKey[list]()
 _OUTCOMES = pytest.StashKey[set]()
+_HAS_FAILED = pytest.StashKey[bool]()
 _MARKERS = (
     "gpu: runs on a real GPU; not generated without one",
     "sanitize: the GPU tests that are small enough for compute-sanitizer",
@@ -67,6 +68,8 @@ def _device_of(item):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
+    if report.failed:
+        item.stash[_HAS_FAILED] = True
     folder = os.environ.get("CUQUANT_KERNEL_LOG")
     if folder and item.get_closest_marker("gpu"):
         outcomes = item.stash.setdefault(_OUTCOMES, set())
@@ -78,6 +81,17 @@ def pytest_runtest_makereport(item):
             with Path(folder, f"{os.getpid()}.jsonl").open("a") as log:
                 log.write(json.dumps(line) + "\n")
     return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """A fault in a kernel ends the CUDA context, and every later test of this process would fail for it."""
+    outcome = yield
+    if _HAS_FAILED in item.stash and item.get_closest_marker("gpu") and devices.is_context_lost():
+        if "PYTEST_XDIST_WORKER" in os.environ:
+            os._exit(1)  # xdist starts a new worker
+        item.session.shouldstop = f"{item.nodeid} ended the CUDA context"
+    return outcome
 
 
 @pytest.fixture

@@ -239,6 +239,16 @@ def why_no_gpu():
     return None
 
 
+def is_context_lost():
+    if why_no_gpu() is not None:
+        return False
+    try:
+        installation.usable_cupy().cuda.runtime.deviceSynchronize()
+    except RuntimeError:
+        return True
+    return False
+
+
 def info_of(name):
     with opened(name) as device:
         return device.info
