@@ -6,7 +6,6 @@ import itertools
 from collections.abc import Iterator
 
 from cuquant._ops.matmul import integer
-from cuquant._ops.matmul.integer_codes import integer_codes
 from cuquant._ops.matmul.integer_tilings import integer_tilings
 from cuquant._ops.matmul.product import Product
 from cuquant._ops.variants import placeholder_product
@@ -39,7 +38,9 @@ def _product(format: Format, tokens: int, depth: int, turn: int) -> Product:
 
 def _on_tensor_cores(info: DeviceInfo) -> Iterator[Launch]:
     for turn, (shape, format) in enumerate((*enumerate(_FORMATS), *((-1, one) for one in _IN_THE_LARGEST_TILE))):
-        tilings = integer_tilings(info, integer_codes(format))
+        codes = format.integer_codes()
+        assert codes is not None
+        tilings = integer_tilings(info, codes)
         alike = [list(group) for _, group in itertools.groupby(tilings, lambda tiling: tiling[:5])]
         splits = alike[shape % len(alike)]
         tiling = splits[turn % len(splits)]

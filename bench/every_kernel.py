@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from cuquant._ops.convrot import plan_convrot
 from cuquant._ops.embedding import plan_embedding
 from cuquant._ops.pack_bits import packing_of, plan_pack_bits, plan_unpack_bits
-from cuquant._ops.quantize_plans import quantize_variants
 from cuquant._ops.rope_tables import ANGLE_DTYPES, POSITION_DTYPES, plan_rope_angles, plan_rope_table
 from cuquant._ops.variants import (
     CORE_FORMATS,
@@ -28,6 +27,7 @@ from cuquant.bench.every_elementwise import elementwise_launches
 from cuquant.bench.every_epilogue import epilogue_launches
 from cuquant.bench.every_integer import integer_launches
 from cuquant.bench.every_matmul import matmul_launches
+from cuquant.bench.every_quantize import quantize_variants
 from cuquant.bench.every_reduction import reduction_launches
 from cuquant.bench.every_sample import sample_launches
 from cuquant.bench.every_signal import signal_launches
@@ -103,7 +103,7 @@ def every_kernel(info: DeviceInfo) -> list[Kernel]:
             sample_launches(),
             signal_launches(info),
             attention_launches(info),
-            quantize_variants(placeholder),
+            quantize_variants(),
             _rope(),
             _layout(),
         )

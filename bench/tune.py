@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from cuquant._ops.matmul import candidates, routes, tuning
-from cuquant._ops.matmul.integer_codes import has_integer_codes
 from cuquant._ops.matmul.product import Product
 from cuquant._ops.variants import matmul_launch, placeholder_product
 from cuquant._runtime import backend
@@ -33,7 +32,7 @@ class Layer(NamedTuple):
 
     def require_possible(self) -> None:
         self.format.stored(self.shape)
-        if self.x == INT8 and not has_integer_codes(self.format):
+        if self.x == INT8 and self.format.integer_codes() is None:
             raise ValueError(f"int8 activations need an integer weight, got {self.format.name}")
 
     def case(self, tokens: int) -> Linear:

@@ -18,6 +18,7 @@ from cuquant._runtime.call import Call
 from cuquant._runtime.checks import ceil_div
 from cuquant._runtime.dtypes import CUDA_NAMES, FLOAT32
 from cuquant._runtime.kernels import Launch
+from cuquant._runtime.repeats import repeatable
 from cuquant.formats._base import slabs
 
 _THREADS, _TILE, _RUN = 256, 128, 8
@@ -67,6 +68,7 @@ def _conv1d_on_host(
             store(sums.reshape(target.shape), target)
 
 
+@repeatable
 def conv1d(
     x: Any, weight: Any, bias: Any = None, *, stride: int = 1, padding: int = 0, dtype: Any = None, out: Any = None
 ) -> Any:

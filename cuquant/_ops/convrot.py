@@ -15,6 +15,7 @@ from cuquant._runtime.checks import ceil_div
 from cuquant._runtime.dtypes import FLOATS
 from cuquant._runtime.kernels import Launch
 from cuquant._runtime.libraries import wrap
+from cuquant._runtime.repeats import repeatable
 from cuquant._runtime.threads import for_each
 from cuquant.formats._base import Format, Shape, as_matrix, slabs
 from cuquant.formats._dense import Dense
@@ -53,6 +54,7 @@ def _convrot_on_host(x: NDArray[Any], size: int, out: NDArray[Any]) -> None:
         for_each(rotate_slab, slabs(x.size, size))
 
 
+@repeatable
 def convrot(x: Any, *, size: int = 256, dtype: Any = None, out: Any = None) -> Any:
     """Multiply each run of `size` values along `x`'s last axis by ConvRot's Hadamard matrix, its own inverse.
 

@@ -27,6 +27,7 @@ from cuquant._runtime.checks import ceil_div
 from cuquant._runtime.dtypes import CUDA_NAMES, FLOATS
 from cuquant._runtime.kernels import Launch
 from cuquant._runtime.libraries import wrap
+from cuquant._runtime.repeats import repeatable
 from cuquant.formats._base import Floats
 
 _HEADER = "ops/depthwise.cuh"
@@ -120,6 +121,7 @@ def _depthwise_on_host(x: NDArray[Any], taps: Taps, axis: int, channel_axis: int
     fill(out, values_of, SLAB_VALUES)
 
 
+@repeatable
 def depthwise_conv1d(
     x: Any,
     weight: Any,

@@ -14,6 +14,7 @@ from cuquant._runtime.call import Call
 from cuquant._runtime.dtypes import UINT8, listed
 from cuquant._runtime.kernels import Launch
 from cuquant._runtime.libraries import wrap
+from cuquant._runtime.repeats import repeatable
 from cuquant.formats._base import Format
 from cuquant.formats._blockwise import FP4, NF4, Blockwise, Codebook8
 from cuquant.formats._nvfp4 import RawNVFP4
@@ -50,6 +51,7 @@ def _dequantize(weight: Weight, dtype: Any, out: Any) -> Any:
     return call.finish()[0]
 
 
+@repeatable
 def dequantize(w: Any, *, dtype: Any = None, out: Any = None) -> Any:
     """Decode a weight to its home library's float32 values, rounded once to `dtype` (default `w.dtype`).
 
@@ -58,6 +60,7 @@ def dequantize(w: Any, *, dtype: Any = None, out: Any = None) -> Any:
     return _dequantize(weight_of(w), dtype, out)
 
 
+@repeatable
 def dequantize_blockwise(
     data: Any,
     absmax: Any,
@@ -83,6 +86,7 @@ def dequantize_blockwise(
     return _dequantize(weight, dtype, out)
 
 
+@repeatable
 def dequantize_nvfp4(
     data: Any,
     block_scales: Any,

@@ -9,12 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cuquant._ops.convrot import plan_rotated_rows
+from cuquant._ops.operand_checks import require_in_range
 from cuquant._runtime.arguments import Struct, reads, writes
 from cuquant._runtime.array import VECTOR_BYTES, Array
 from cuquant._runtime.call import Call
 from cuquant._runtime.dtypes import CUDA_NAMES, INDICES
 from cuquant._runtime.kernels import Launch
 from cuquant._runtime.libraries import wrap
+from cuquant._runtime.repeats import repeatable
 from cuquant.formats._base import Format, HostArrays, Shape, row_slabs
 from cuquant.formats._qtensor import weight_of
 from cuquant.formats._walks import THREADS, in_order
@@ -35,14 +37,6 @@ def plan_embedding(format: Format, arrays: Mapping[str, Array], shape: Shape, in
     return Launch("ops/embedding.cuh", f"embedding<{run}, {walk.runs}>", arguments, walk.blocks, THREADS)
 
 
-def require_in_range(indices: NDArray[Any], name: str, count: int, what: str) -> None:
-    outside = (indices < 0) | (indices >= count)
-    if outside.any():
-        raise IndexError(
-            f"{name} must be at least 0 and below {count}, the number of {what}, got {indices[outside][0]}"
-        )
-
-
 def _embedding_on_host(
     format: Format, arrays: HostArrays, shape: Shape, indices: NDArray[Any], out: NDArray[Any]
 ) -> None:
@@ -60,6 +54,7 @@ def _embedding_on_host(
                 result[targets[start:stop][slab]] = values[wanted - first]
 
 
+@repeatable
 def embedding(indices: Any, w: Any, *, dtype: Any = None, out: Any = None) -> Any:
     """Rows `indices` of `w (rows, K)`, a QTensor or a dense array, decoded alone: `(*indices.shape, K)`.
 

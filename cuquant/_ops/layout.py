@@ -32,6 +32,7 @@ from cuquant._runtime.copies import plan_copy
 from cuquant._runtime.dtypes import FLOAT32, FLOATS, INDICES, INT8, UINT8
 from cuquant._runtime.kernels import Launch
 from cuquant._runtime.libraries import wrap
+from cuquant._runtime.repeats import repeatable
 from cuquant.formats._base import Shape
 
 _IDENTITY = Function("Identity", lambda x: x)
@@ -79,6 +80,7 @@ def _moved_result(call: Call, first: Array, shape: Shape, dtype: Any, out: Any) 
     return call.result(shape, first.dtype, dtype, out, allowed=FLOATS if first.dtype in FLOATS else (first.dtype,))
 
 
+@repeatable
 def cast(x: Any, *, scale: float = 1.0, dtype: Any = None, out: Any = None) -> Any:
     """A copy of `x`, a float or int8 array of any strides, in `dtype` or into `out`.
 
@@ -99,6 +101,7 @@ def cast(x: Any, *, scale: float = 1.0, dtype: Any = None, out: Any = None) -> A
     return apply(call, MULTIPLY if source.dtype == INT8 else DIVIDE, [Values(source), Number(factor)], result)
 
 
+@repeatable
 def transpose(x: Any, *, axes: Sequence[int] | None = None, dtype: Any = None, out: Any = None) -> Any:
     """A copy of `x` whose axis `i` is its `axes[i]`. By default they are reversed.
 
@@ -115,6 +118,7 @@ def transpose(x: Any, *, axes: Sequence[int] | None = None, dtype: Any = None, o
     return call.finish()[0]
 
 
+@repeatable
 def concatenate(arrays: Sequence[Any], *, axis: int = 0, dtype: Any = None, out: Any = None) -> Any:
     """A list or tuple of arrays, joined along `axis`. The result has the first one's dtype by default.
 

@@ -25,12 +25,13 @@ from cuquant._ops.operand_checks import broadcast_shape, optional_vector, requir
 from cuquant._ops.slices_host import EXPONENTIALS, MOMENTS, SUM_OF_SQUARES, State, normalize_on_host
 from cuquant._ops.strided import has_whole_strides
 from cuquant._runtime import checks
-from cuquant._runtime.array import Array, broadcast, packed_strides
+from cuquant._runtime.array import Array, broadcast, reshaped
 from cuquant._runtime.call import Call
 from cuquant._runtime.dtypes import FLOATS, INDICES
 from cuquant._runtime.kernels import Launch
 from cuquant._runtime.libraries import wrap
-from cuquant.formats._base import Floats, Shape
+from cuquant._runtime.repeats import repeatable
+from cuquant.formats._base import Floats
 
 
 def _checked_rows(x: Any) -> Array:
@@ -38,13 +39,6 @@ def _checked_rows(x: Any) -> Array:
     if not source.shape:
         raise ValueError("x must have at least one axis, got shape ()")
     return source
-
-
-def _checked_eps(eps: Any) -> float:
-    value = checks.finite_number(eps, "eps")
-    if value < 0:
-        raise ValueError(f"eps must not be negative, got {eps}")
-    return value
 
 
 def _launch_all(call: Call, launches: Iterable[Launch]) -> None:
@@ -59,6 +53,7 @@ def _softmax_of(values: Floats, state: State, _: Slab) -> Floats:
     return result
 
 
+@repeatable
 def softmax(x: Any, *, axis: int = -1, dtype: Any = None, out: Any = None) -> Any:
     """`exp(x - max(x)) / sum(exp(x - max(x)))` along `axis`, in float32 and rounded once. `out` may be `x`.
 
@@ -113,11 +108,12 @@ def _rms_norm(call: Call, x: Array, eps: float, modulation: Modulation | None, d
     return call.finish()[0]
 
 
+@repeatable
 def rms_norm(x: Any, weight: Any = None, *, eps: float = 1e-6, dtype: Any = None, out: Any = None) -> Any:
     """`x / sqrt(mean(x**2) + eps) * weight` over the last axis, in float32 and rounded once. `out` may be `x`."""
     source = _checked_rows(x)
     call = Call({"x": source, "weight": optional_vector(weight, "weight", source.shape[-1])})
-    return _rms_norm(call, source, _checked_eps(eps), None, dtype, out)
+    return _rms_norm(call, source, checks.not_negative(eps, "eps"), None, dtype, out)
 
 
 def _as_column(indices: Array) -> Array:
@@ -125,6 +121,7 @@ def _as_column(indices: Array) -> Array:
     return dataclasses.replace(indices, shape=(*indices.shape, 1), strides=(*indices.strides, 0), host=host)
 
 
+@repeatable
 def rms_modulate(
     x: Any,
     scale: Any,
@@ -140,7 +137,7 @@ def rms_modulate(
 
     An index that is negative or too large raises IndexError on the host, and gives a row of NaN on a device.
     """
-    source, eps = _checked_rows(x), _checked_eps(eps)
+    source, eps = _checked_rows(x), checks.not_negative(eps, "eps")
     tables = {
         name: wrap(value, name).require_dtype(name, FLOATS) for name, value in (("scale", scale), ("shift", shift))
     }
@@ -191,10 +188,7 @@ def _group_norm_on_host(
     normalize_on_host(MOMENTS, normalized, x.reshape(shape), axes, out.reshape(shape))
 
 
-def _reshaped(packed: Array, shape: Shape) -> Array:
-    return dataclasses.replace(packed, shape=shape, strides=packed_strides(shape, packed.dtype.itemsize))
-
-
+@repeatable
 def group_norm(
     x: Any,
     weight: Any = None,
@@ -214,7 +208,7 @@ def group_norm(
     frames are pooled. `activation` is None or "silu".
     """
     source, groups = wrap(x, "x").require_dtype("x", FLOATS), checks.integer(groups, "groups", minimum=1)
-    eps, across_batch = _checked_eps(eps), checks.flag(across_batch, "across_batch")
+    eps, across_batch = checks.not_negative(eps, "eps"), checks.flag(across_batch, "across_batch")
     if len(source.shape) < 2:
         raise ValueError(f"x must have shape (batch, channels, ...), got {source.shape}")
     batch, channels, *rest = source.shape
@@ -230,7 +224,7 @@ def group_norm(
         _group_norm_on_host(source.numpy(), affine, groups, eps, across_batch, silu, target.numpy())
     elif target.size:
         shape = (batch, groups, channels // groups, math.prod(rest))
-        source, target = _reshaped(call.packed(source), shape), _reshaped(target, shape)
+        source, target = reshaped(call.packed(source), shape), reshaped(target, shape)
         packed = [array and call.packed(array) for array in affine]
         _launch_all(call, plan_group_norm(call.info, source, packed, eps, across_batch, silu, target, call.temporary))
     return call.finish()[0]

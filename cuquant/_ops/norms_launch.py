@@ -10,7 +10,6 @@ import numpy as np
 
 from cuquant._ops.slices import (
     THREADS,
-    Allocate,
     Slices,
     Split,
     Steps,
@@ -21,7 +20,7 @@ from cuquant._ops.slices import (
     whole_rows,
 )
 from cuquant._runtime.arguments import Argument, Pointer, Struct, divisor, reads_optional, writes
-from cuquant._runtime.array import VECTOR_BYTES, Array
+from cuquant._runtime.array import VECTOR_BYTES, Allocate, Array
 from cuquant._runtime.backend import DeviceInfo
 from cuquant._runtime.dtypes import CUDA_NAMES, INT64, DType
 from cuquant._runtime.kernels import Launch

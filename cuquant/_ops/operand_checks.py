@@ -1,4 +1,4 @@
-"""Checks of arguments that the elementwise ops, the norms and the signal ops share."""
+"""Checks of arguments that several families of ops share."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from collections.abc import Mapping, Set
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from cuquant._ops.embedding import require_in_range
 from cuquant._runtime.array import Array
 from cuquant._runtime.dtypes import FLOATS
 from cuquant._runtime.libraries import wrap
@@ -61,3 +61,11 @@ def require_rows_for(shape: Shape, tables: Mapping[str, Array], indices: Array) 
     if indices.device is None:
         for name, table in tables.items():
             require_in_range(indices.numpy(), "indices", table.shape[0], f"{name}'s rows")
+
+
+def require_in_range(indices: NDArray[Any], name: str, count: int, what: str) -> None:
+    outside = (indices < 0) | (indices >= count)
+    if outside.any():
+        raise IndexError(
+            f"{name} must be at least 0 and below {count}, the number of {what}, got {indices[outside][0]}"
+        )

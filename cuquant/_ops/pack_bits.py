@@ -18,6 +18,7 @@ from cuquant._runtime.checks import ceil_div
 from cuquant._runtime.dtypes import INT8, INT32, INT64, UINT8, DType, listed
 from cuquant._runtime.kernels import Launch
 from cuquant._runtime.libraries import wrap
+from cuquant._runtime.repeats import repeatable
 from cuquant.formats._base import Shape
 from cuquant.formats._bit_packing import HQQ_BITS, Codes, hqq_word, pack_hqq, padded, unpack_hqq
 from cuquant.formats._sizes import integer_among
@@ -151,6 +152,7 @@ def plan_unpack_bits(packing: Packing, packed: Array, out: Array, *, signed: boo
     return _launch(function, share, packed.size, packed, out)
 
 
+@repeatable
 def pack_bits(codes: Any, *, bits: int, layout: str, dtype: Any = None, out: Any = None) -> Any:
     """Pack the low `bits` bits of each integer, so that a negative one keeps its two's complement.
 
@@ -170,6 +172,7 @@ def pack_bits(codes: Any, *, bits: int, layout: str, dtype: Any = None, out: Any
     return call.finish()[0]
 
 
+@repeatable
 def unpack_bits(
     packed: Any, *, bits: int, layout: str, shape: Any, signed: bool = False, dtype: Any = None, out: Any = None
 ) -> Any:

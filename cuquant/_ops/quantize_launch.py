@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeAlias
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from cuquant._runtime.arguments import Pointer, Struct, divisor, reads, writes
-from cuquant._runtime.array import Array
+from cuquant._runtime.arguments import Struct, divisor, reads, writes, writes_bytes
+from cuquant._runtime.array import Allocate, Array
 from cuquant._runtime.checks import ceil_div
-from cuquant._runtime.dtypes import FLOAT32, DType
+from cuquant._runtime.dtypes import FLOAT32
 from cuquant._runtime.kernels import Launch
 from cuquant.formats._base import Shape, as_matrix
 
@@ -19,8 +19,6 @@ RUN = 16  # GROUP_RUN
 _MOST_PARTIALS = THREADS * RUN  # what one block combines in one step
 _WARP = 32
 _RUNS_TO_FILL_A_CARD = 1 << 18  # two blocks on each of 128 SMs, at four runs a thread
-
-Allocate: TypeAlias = Callable[[Shape, DType], Array]
 
 
 class Groups(NamedTuple):
@@ -44,10 +42,6 @@ class Groups(NamedTuple):
     def struct(self) -> Struct:
         sizes = map(np.int64, (self.rows, self.columns, self.size, self.total))
         return Struct("Groups", (*sizes, divisor(max(self.per_row, 1))))
-
-
-def writes_bytes(array: Array) -> Pointer:
-    return Pointer("u8*", array.pointer)
 
 
 def plan_groups(rule: Struct, x: Array, groups: Groups, data: Array, data_shape: Shape, *, held: int = 1) -> Launch:

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cuquant._ops.convrot import plan_convrot
-from cuquant._ops.quantize_launch import RUN, THREADS, Allocate, Groups, plan_groups, plan_largest, writes_bytes
-from cuquant._runtime.arguments import Constants, Struct, boolean, divisor, reads, reads_optional, writes
-from cuquant._runtime.array import Array
+from cuquant._ops.quantize_launch import RUN, THREADS, Groups, plan_groups, plan_largest
+from cuquant._runtime.arguments import Constants, Struct, boolean, divisor, reads, reads_optional, writes, writes_bytes
+from cuquant._runtime.array import Allocate, Array
 from cuquant._runtime.checks import ceil_div, round_up
-from cuquant._runtime.dtypes import CUDA_NAMES, E4M3, FLOAT32, FLOAT64, FLOATS, DType
+from cuquant._runtime.dtypes import CUDA_NAMES, E4M3, FLOAT32, FLOAT64, DType
 from cuquant._runtime.kernels import Launch
 from cuquant.formats._base import Format, Shape, as_matrix
 from cuquant.formats._blockwise import FP4, NESTED_BLOCKSIZE, NF4, Blockwise
@@ -179,21 +178,3 @@ def plan_quantize(format: Format, x: Array, arrays: Mapping[str, Array], allocat
     """`x` is packed, `arrays` are the results, and `allocate` gives temporaries."""
     if any(array.size for array in arrays.values()):
         yield from QUANTIZERS[type(format)].plan(format, x, arrays, allocate)
-
-
-def quantize_variants(placeholder: Allocate) -> Iterator[Launch]:
-    """A launch of each variant, some more than once."""
-    formats = (
-        NF4(nested=True),
-        FP4(),
-        Int4(3),
-        NVFP4(),
-        Int8(),
-        Int8(128),
-        Int8(rotation=256),
-        Int8(128, rotation=256),
-    )
-    shape = (2, 8192)
-    for format, dtype in itertools.product(formats, FLOATS):
-        arrays = {name: placeholder(*array) for name, array in encoded_arrays(format, shape, dtype).items()}
-        yield from plan_quantize(format, placeholder(shape, dtype), arrays, placeholder)

@@ -20,6 +20,7 @@ from cuquant._runtime.array import Array
 from cuquant._runtime.call import Call
 from cuquant._runtime.dtypes import FLOATS
 from cuquant._runtime.libraries import wrap
+from cuquant._runtime.repeats import repeatable
 
 _SIGN, _ALL_BITS = 0x80000000, 0xFFFFFFFF
 
@@ -77,6 +78,7 @@ def _reduce(name: str, x: Any, axis: Any, keepdims: Any, dtype: Any, out: Any) -
     return call.finish()[0]
 
 
+@repeatable
 def sum(x: Any, *, axis: Any = None, keepdims: bool = False, dtype: Any = None, out: Any = None) -> Any:
     """The sum of all of `x`, or along `axis`, an integer or a tuple. `keepdims` leaves those axes with length 1.
 
@@ -86,11 +88,13 @@ def sum(x: Any, *, axis: Any = None, keepdims: bool = False, dtype: Any = None, 
     return _reduce("sum", x, axis, keepdims, dtype, out)
 
 
+@repeatable
 def mean(x: Any, *, axis: Any = None, keepdims: bool = False, dtype: Any = None, out: Any = None) -> Any:
     """`sum(x) / count`, rounded once, or NaN for no values. The arguments are as `sum`'s."""
     return _reduce("mean", x, axis, keepdims, dtype, out)
 
 
+@repeatable
 def var(x: Any, *, axis: Any = None, keepdims: bool = False, dtype: Any = None, out: Any = None) -> Any:
     """The population variance, `mean((x - mean(x))**2)`, or NaN for no values. The arguments are as `sum`'s.
 
@@ -99,16 +103,19 @@ def var(x: Any, *, axis: Any = None, keepdims: bool = False, dtype: Any = None, 
     return _reduce("var", x, axis, keepdims, dtype, out)
 
 
+@repeatable
 def min(x: Any, *, axis: Any = None, keepdims: bool = False, dtype: Any = None, out: Any = None) -> Any:
     """The least value, or NaN if there is one. No values is an error. The arguments are as `sum`'s."""
     return _reduce("min", x, axis, keepdims, dtype, out)
 
 
+@repeatable
 def max(x: Any, *, axis: Any = None, keepdims: bool = False, dtype: Any = None, out: Any = None) -> Any:
     """The greatest value, or NaN if there is one. No values is an error. The arguments are as `sum`'s."""
     return _reduce("max", x, axis, keepdims, dtype, out)
 
 
+@repeatable
 def absmax(x: Any, *, axis: Any = None, keepdims: bool = False, dtype: Any = None, out: Any = None) -> Any:
     """`max(abs(x))`, in one pass. The arguments are as `sum`'s."""
     return _reduce("absmax", x, axis, keepdims, dtype, out)

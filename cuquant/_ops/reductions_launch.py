@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cuquant._ops.slices import THREADS, Allocate, Slices, power_of_two, split_columns, split_rows
+from cuquant._ops.slices import THREADS, Slices, power_of_two, split_columns, split_rows
 from cuquant._ops.slices_host import State, Statistic
 from cuquant._runtime.arguments import Argument, Struct, writes
-from cuquant._runtime.array import Array
+from cuquant._runtime.array import Allocate, Array
 from cuquant._runtime.backend import DeviceInfo
 from cuquant._runtime.checks import ceil_div
 from cuquant._runtime.kernels import Launch

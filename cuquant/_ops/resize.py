@@ -21,6 +21,7 @@ from cuquant._runtime.checks import ceil_div
 from cuquant._runtime.dtypes import FLOATS
 from cuquant._runtime.kernels import Launch
 from cuquant._runtime.libraries import wrap
+from cuquant._runtime.repeats import repeatable
 from cuquant.formats._base import Floats
 
 _THREADS = 256
@@ -126,6 +127,7 @@ def _pair(value: Any, name: str) -> tuple[Any, ...]:
     return items
 
 
+@repeatable
 def resize_bilinear(
     x: Any,
     *,

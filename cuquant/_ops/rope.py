@@ -16,6 +16,7 @@ from cuquant._runtime.array import Array, broadcast
 from cuquant._runtime.call import Call
 from cuquant._runtime.dtypes import FLOATS, INDICES, listed
 from cuquant._runtime.libraries import wrap, wrap_optional
+from cuquant._runtime.repeats import repeatable
 from cuquant.formats._base import row_slabs
 
 MAX_HEAD_DIM = 1024  # a warp holds a head in its registers
@@ -144,6 +145,7 @@ def _norm_rope(
     return call.finish()
 
 
+@repeatable
 def rope(
     x: Any, table: Any, *, positions: Any = None, interleaved: bool = False, dtype: Any = None, out: Any = None
 ) -> Any:
@@ -161,6 +163,7 @@ def rope(
     return _norm_rope({"x": (heads, None)}, {"out": out}, rotation, None, dtype)[0]
 
 
+@repeatable
 def qk_norm_rope(
     q: Any,
     k: Any,
@@ -182,8 +185,7 @@ def qk_norm_rope(
     """
     queries = wrap_heads(q, "q", MAX_HEAD_DIM)
     dim = queries.shape[-1]
-    if eps is not None and (eps := checks.finite_number(eps, "eps")) < 0:
-        raise ValueError(f"eps must not be negative, got {eps}")
+    eps = None if eps is None else checks.not_negative(eps, "eps")
     if out is not None and (not isinstance(out, tuple | list) or len(out) != 2):
         raise TypeError(f"out must be a pair (q_out, k_out), got {type(out).__name__}")
     q_out, k_out = out or (None, None)

@@ -14,6 +14,7 @@ from cuquant._runtime.checks import ceil_div
 from cuquant._runtime.dtypes import FLOAT32, FLOAT64, FLOATS, INDICES
 from cuquant._runtime.kernels import Launch
 from cuquant._runtime.libraries import wrap
+from cuquant._runtime.repeats import repeatable
 
 ANGLE_DTYPES = (*FLOATS, FLOAT64)
 POSITION_DTYPES = (*INDICES, *ANGLE_DTYPES)
@@ -40,6 +41,7 @@ def plan_rope_table(angles: Array, out: Array) -> Launch:
     return Launch(_HEADER, "rope_table", arguments, ceil_div(angles.size, _THREADS), _THREADS)
 
 
+@repeatable
 def rope_angles(positions: Any, *, dim: int, theta: float = 10000.0, dtype: Any = None, out: Any = None) -> Any:
     """`positions[..., None] * theta ** (-2 * i / dim)` for `i < dim / 2`, as float32 by default.
 
@@ -64,6 +66,7 @@ def rope_angles(positions: Any, *, dim: int, theta: float = 10000.0, dtype: Any 
     return call.finish()[0]
 
 
+@repeatable
 def rope_table(angles: Any, *, dtype: Any = None, out: Any = None) -> Any:
     """The table that `rope` takes: the cosines, then the sines, of `angles (positions, rotary / 2)`.
 

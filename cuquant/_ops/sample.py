@@ -24,6 +24,7 @@ from cuquant._runtime.array import Array, broadcast
 from cuquant._runtime.call import Call
 from cuquant._runtime.dtypes import FLOAT32, FLOATS, INDICES, INT32
 from cuquant._runtime.libraries import wrap
+from cuquant._runtime.repeats import repeatable
 from cuquant.formats._base import Shape, row_slabs
 
 SEED_DTYPES = (*INDICES, UINT64, UINT32)
@@ -113,6 +114,7 @@ def _on_host(
         tokens[slab] = sample_on_host(rows[slab], slab_bias, slab.start, seeds[slab], filters)
 
 
+@repeatable
 def sample(
     logits: Any,
     *,

@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from cuquant._ops.strided import has_whole_strides, merged_axes
 from cuquant._runtime.arguments import Pointer, Struct, divisor, reads, writes
-from cuquant._runtime.array import VECTOR_BYTES, Array, packed_strides
+from cuquant._runtime.array import VECTOR_BYTES, Allocate, Array, packed_strides
 from cuquant._runtime.backend import DeviceInfo
 from cuquant._runtime.checks import ceil_div, round_up
 from cuquant._runtime.dtypes import CUDA_NAMES, FLOAT32, DType
-from cuquant.formats._base import Shape
-
-Allocate: TypeAlias = Callable[[Shape, DType], Array]
 
 THREADS = 256
 _BLOCKS_PER_SM = 4  # with 16 KB of loads in flight for each

@@ -19,6 +19,7 @@ from cuquant._runtime.checks import ceil_div
 from cuquant._runtime.dtypes import CUDA_NAMES, FLOATS
 from cuquant._runtime.kernels import Launch
 from cuquant._runtime.libraries import wrap
+from cuquant._runtime.repeats import repeatable
 from cuquant.formats._base import Floats
 
 _TAPS = 12
@@ -96,6 +97,7 @@ def _filter(value: Any, name: str) -> Array:
     return taps
 
 
+@repeatable
 def snake(
     x: Any,
     log_alpha: Any,

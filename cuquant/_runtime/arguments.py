@@ -66,6 +66,10 @@ def writes(array: Array) -> Pointer:
     return _pointer("", array.dtype, array.pointer)
 
 
+def writes_bytes(array: Array) -> Pointer:
+    return _pointer("", UINT8, array.pointer)
+
+
 def scalar(array: Array) -> Struct:
     """One float32: by pointer from a device, since reading it would synchronise, and by value from the host."""
     if array.device is None:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,7 +28,7 @@ class Library(Protocol):
     def export(self, array: Array) -> Any:
         """An array from `empty`, once it is filled, as the caller's own type."""
 
-    def mark_written(self, array: Array) -> None:
+    def mark_written(self, owner: Any) -> None:
         """Tell the library that an op has overwritten one of its arrays."""
 
 
@@ -92,6 +92,11 @@ class Array:
         return self.size * self.dtype.itemsize
 
     @property
+    def span(self) -> tuple[int, int]:
+        """Where its bytes start and stop, counted from its pointer."""
+        return _footprint(self.shape, self.strides, self.dtype.itemsize)[-2:]
+
+    @property
     def device_name(self) -> str:
         return "cpu" if self.device is None else f"cuda:{self.device}"
 
@@ -152,6 +157,15 @@ class Array:
         return numpy_view(self.pointer, self.shape, self.strides, self.dtype, None)
 
 
+Allocate: TypeAlias = Callable[[tuple[int, ...], DType], Array]  # a temporary, or a placeholder for one
+
+
+def reshaped(array: Array, shape: tuple[int, ...]) -> Array:
+    """A view of the start of a packed array."""
+    host = None if array.host is None else array.host.reshape(-1)[: math.prod(shape)].reshape(shape)
+    return replace(array, shape=shape, strides=packed_strides(shape, array.dtype.itemsize), host=host)
+
+
 def broadcast(array: Array, shape: tuple[int, ...]) -> Array:
     """A view of an array whose shape broadcasts to `shape`."""
     if array.shape == shape:
@@ -175,5 +189,6 @@ def numpy_view(
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).view(dtype)
 
 
+@functools.lru_cache(maxsize=4096)
 def packed_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

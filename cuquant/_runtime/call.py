@@ -42,6 +42,9 @@ class Call:
         self.arrays = {name: array for name, array in arrays.items() if array is not None}
         self._first = next(iter(self.arrays.values()))
         self.device = device = self._first.device
+        self.library = self._first.library
+        self.is_repeatable = True  # until it does what `repeats` cannot know of
+        self.changed: Sequence[Array] = ()
         self._named_streams: set[int] = set()
         for name, array in self.arrays.items():
             if array.device != device or (array.needs_gradient and differentiable):
@@ -136,13 +139,18 @@ class Call:
 
     def temporary(self, shape: tuple[int, ...], dtype: DType) -> Array:
         """A new packed array, held until the call ends so that the allocator cannot hand it out again meanwhile."""
-        self._temporaries.append(self._first.library.empty(shape, dtype, self.device))
+        self._temporaries.append(self.library.empty(shape, dtype, self.device))
         for observer in self._observers:
             observer.allocated(self._temporaries[-1])
         return self._temporaries[-1]
 
     @property
     def stream(self) -> int:
+        """For work other than `launch`."""
+        self.is_repeatable = False
+        return self._joined_stream()
+
+    def _joined_stream(self) -> int:
         assert self.device is not None
         if self._stream is None:
             self._stream = self._join_streams(self.device)
@@ -150,12 +158,17 @@ class Call:
                 observer.launching(self, self._stream)
         return self._stream
 
-    def launch(self, launch: kernels.Launch | kernels.Bound) -> None:
+    def launch(self, launch: kernels.Launch) -> None:
         assert self.device is not None
-        kernels.run(launch, self.device, self.stream)
+        kernels.run(launch, self.device, self._joined_stream())
+        for observer in self._observers:
+            observer.launched(launch)
 
-    def finish(self) -> list[Any]:
-        """The results, as the caller's arrays."""
+    def finish(self, *, changed: Sequence[Array] = ()) -> list[Any]:
+        """The results, as the caller's arrays. `changed` are the other arrays that the op has written."""
+        self.changed = changed
+        for written in changed:
+            written.library.mark_written(written.owner)
         for result in self._results:
             assert result.target is not None
             if result.array is not None and result.array is not result.target:
@@ -177,8 +190,8 @@ class Call:
     def _export(self, result: Result) -> Any:
         if result.array is None:
             assert result.target is not None
-            return self._first.library.export(result.target)
-        result.array.library.mark_written(result.array)
+            return self.library.export(result.target)
+        result.array.library.mark_written(result.array.owner)
         return result.out
 
     def _join_streams(self, device: int) -> int:
@@ -186,7 +199,7 @@ class Call:
 
         CuPy's and torch's arrays name none: as in those libraries, ordering them is the caller's job.
         """
-        allocator_stream = self._first.library.stream(device)
+        allocator_stream = self.library.stream(device)
         if not self._named_streams:
             return allocator_stream
         stream = allocator_stream if self._first.stream is None else self._first.stream

@@ -19,6 +19,8 @@ def integer(value: Any, name: str, *, minimum: int | None = None) -> int:
 
 def axis(value: Any, name: str, count: int) -> int:
     index = integer(value, name)
+    if count == 0:
+        raise ValueError(f"{name} must name an axis, but the array has none: got {index}")
     if not -count <= index < count:
         raise ValueError(f"{name} must be at least {-count} and below {count}, the number of axes, got {index}")
     return index % count
@@ -30,6 +32,12 @@ def finite_number(value: Any, name: str) -> float:
     if not abs(value if isinstance(value, int) else float(value)) <= _LARGEST_FLOAT32:
         raise ValueError(f"{name} must be finite in float32, got {value}")
     return float(value)
+
+
+def not_negative(value: Any, name: str) -> float:
+    if (number := finite_number(value, name)) < 0:
+        raise ValueError(f"{name} must not be negative, got {value}")
+    return number
 
 
 def flag(value: Any, name: str) -> bool:

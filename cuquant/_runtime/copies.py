@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from cuquant._runtime.arguments import Argument, Pointer, Struct, divisor, reads_bytes
+from cuquant._runtime.arguments import Argument, Struct, divisor, reads_bytes, writes_bytes
 from cuquant._runtime.array import VECTOR_BYTES, Array
 from cuquant._runtime.checks import ceil_div
 from cuquant._runtime.kernels import Launch
@@ -31,5 +31,5 @@ def plan_copy(source: Array, target: Array) -> Launch:
     axes[0] = (axes[0][0] // word, word, word)
     count = source.nbytes // word
     described = (Struct("Axis", (divisor(n), np.int64(a), np.int64(b))) for n, a, b in axes)
-    arguments: tuple[Argument, ...] = (reads_bytes(source), Pointer("u8*", target.pointer), np.int64(count), *described)
+    arguments: tuple[Argument, ...] = (reads_bytes(source), writes_bytes(target), np.int64(count), *described)
     return Launch("ops/copy.cuh", f"copy_strided<{word}>", arguments, ceil_div(count, _THREADS), _THREADS)

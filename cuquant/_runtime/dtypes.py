@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -39,6 +40,7 @@ CUDA_NAMES: dict[DType, str] = {
 }
 
 
+@functools.cache  # a dtype works its name out anew each time
 def storable(dtype: DType) -> DType:
     """The dtype that the backend's arrays hold such values in: CuPy has no 8-bit floats, so those are bytes."""
     return UINT8 if dtype.name.startswith("float8") else dtype

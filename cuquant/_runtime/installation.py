@@ -53,6 +53,11 @@ def driver_cuda_version() -> tuple[int, int] | None:
     return (version.value // 1000, version.value % 1000 // 10) if status == 0 and version.value else None
 
 
+def _cuda_major() -> int:
+    """Of the CuPy wheel that is installed, or else of the default one."""
+    return 13 if installed_version("cupy-cuda13x") else 12
+
+
 def _install(major: int) -> str:
     return f"pip install {_PACKAGES[major]}"
 
@@ -64,7 +69,7 @@ def _import_cupy() -> Any:
             f"{' and '.join(wheels)} are both installed, and they overwrite each other",
             f"{_REMOVE_CUPY} && {_install(12)}",
         )
-    major = 13 if wheels == ["cupy-cuda13x"] else 12
+    major = _cuda_major()
     try:
         with kernel_cache.folder_for_import():
             import cupy
@@ -93,7 +98,7 @@ def usable_cupy() -> Any:
         raise CudaUnavailableError("there is no NVIDIA driver", get_driver)
     if driver_version[0] < 12:
         raise CudaUnavailableError(f"the driver supports only CUDA {driver_version[0]}", get_driver)
-    major = 13 if installed_version("cupy-cuda13x") else 12
+    major = _cuda_major()
     if major > driver_version[0]:
         raise CudaUnavailableError(
             f"CuPy is built for CUDA {major}, but the driver supports only CUDA {driver_version[0]}",
@@ -121,5 +126,4 @@ def old_compiler_error(card: str, version: tuple[int, int]) -> CudaUnavailableEr
 
 
 def missing_headers_error() -> CudaUnavailableError:
-    major = 13 if installed_version("cupy-cuda13x") else 12
-    return CudaUnavailableError("CuPy cannot find the CUDA runtime's headers", _install(major))
+    return CudaUnavailableError("CuPy cannot find the CUDA runtime's headers", _install(_cuda_major()))

@@ -53,14 +53,6 @@ class Kernel(NamedTuple):
         return _generate(self)
 
 
-class Bound(NamedTuple):
-    """A launch as a backend takes it, but for compiling."""
-
-    kernel: Kernel
-    geometry: Geometry
-    values: list[np.generic]
-
-
 def source_hash(source: str) -> str:
     return hashlib.sha256(source.encode()).hexdigest()[:16]
 
@@ -152,16 +144,29 @@ def has_hopper_launches(info: DeviceInfo) -> bool:
     return info.arch == 90
 
 
-def bound(launch: Launch, info: DeviceInfo) -> Bound:
+def _parameters(arguments: Iterable[Argument]) -> Iterator[Pointer | np.generic]:
+    for argument in arguments:
+        if isinstance(argument, Struct):
+            yield from _parameters(argument.fields)
+        elif not isinstance(argument, Constants):
+            yield argument
+
+
+def addresses(launch: Launch) -> list[tuple[int, int]]:
+    """The position among `bind`'s values, and the address, of each pointer that is not null."""
+    numbered = enumerate(_parameters(launch.arguments))
+    return [(position, value.address) for position, value in numbered if isinstance(value, Pointer) and value.address]
+
+
+def ready(launch: Launch, device: int) -> tuple[Any, Geometry, list[np.generic]]:
+    """The compiled function, geometry and arguments, as a backend's `launch` takes them."""
     if launch.blocks > MAX_BLOCKS:
         raise ValueError(f"the input is too large: it needs {launch.blocks} blocks, and a launch has {MAX_BLOCKS}")
-    kernel, values = bind(launch)
-    return Bound(
-        kernel, Geometry(launch.blocks, launch.threads, launch.shared_bytes, has_hopper_launches(info)), values
-    )
+    active, (kernel, values) = backend.active(), bind(launch)
+    early_start = has_hopper_launches(active.device_info(device))
+    geometry = Geometry(launch.blocks, launch.threads, launch.shared_bytes, early_start)
+    return _function(active, kernel, device), geometry, values
 
 
-def run(launch: Launch | Bound, device: int, stream: int) -> None:
-    active = backend.active()
-    kernel, geometry, values = launch if isinstance(launch, Bound) else bound(launch, active.device_info(device))
-    active.launch(_function(active, kernel, device), geometry, values, device, stream)
+def run(launch: Launch, device: int, stream: int) -> None:
+    backend.active().launch(*ready(launch, device), device, stream)

@@ -38,9 +38,11 @@ class NativeLibrary:
     namespace: Any = None  # the array API namespace that results return to, if the input had one
 
     def empty(self, shape: tuple[int, ...], dtype: DType, device: int | None) -> Array:
-        return wrap(
-            np.empty(shape, dtype) if device is None else backend.active().empty(shape, storable(dtype), device)
-        )
+        if device is None:
+            return wrap(np.empty(shape, dtype))
+        active = backend.active()
+        owner = active.empty(shape, storable(dtype), device)
+        return Array(*active.describe(owner), NATIVE, owner)  # type: ignore[call-arg,misc]
 
     def stream(self, device: int) -> int:
         return backend.active().current_stream(device)
@@ -51,7 +53,7 @@ class NativeLibrary:
         # NumPy cannot export bfloat16 through DLPack.
         return (self.namespace.asarray if array.device is None else self.namespace.from_dlpack)(array.owner)
 
-    def mark_written(self, array: Array) -> None:
+    def mark_written(self, owner: Any) -> None:
         pass
 
     def record(self, work: Callable[[], None], device: int) -> Replay:
@@ -81,10 +83,10 @@ class TorchLibrary:
     def export(self, array: Array) -> Any:
         return array.owner
 
-    def mark_written(self, array: Array) -> None:
+    def mark_written(self, owner: Any) -> None:
         # Autograd then refuses a backward pass that needed the old values.
-        if not array.owner.is_inference():
-            sys.modules["torch"].autograd.graph.increment_version(array.owner)
+        if not owner.is_inference():
+            sys.modules["torch"].autograd.graph.increment_version(owner)
 
     def record(self, work: Callable[[], None], device: int) -> Replay:
         """Torch's own graph, so that its allocator and generators take part. The backend's arrays follow it."""

@@ -1,4 +1,4 @@
-"""The one hook into every op, for `profile` and `capture`. With no observer it costs a look-up for each call."""
+"""The one hook into every op, for `profile`, `capture` and transcripts. Unused, it costs a look-up for each call."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from cuquant._runtime.array import Array
     from cuquant._runtime.call import Call
+    from cuquant._runtime.kernels import Launch
 
 
 class Observer:
@@ -23,6 +24,9 @@ class Observer:
 
     def launching(self, call: Call, stream: int) -> None:
         """Its first work on a device comes next."""
+
+    def launched(self, launch: Launch) -> None:
+        """It is one of our own kernels."""
 
     def finished(self, call: Call, results: Sequence[Array]) -> None:
         """All its work is queued."""

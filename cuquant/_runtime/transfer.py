@@ -1,4 +1,4 @@
-"""Moving arrays between the host and devices. No op does this: only `QTensor.to`."""
+"""Moving arrays between the host and devices. No op does this to its arguments."""
 
 from __future__ import annotations
 

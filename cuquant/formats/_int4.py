@@ -21,7 +21,7 @@ from cuquant.formats._rectangles import DecodedByRectangles, apply_to_groups, gr
 from cuquant.formats._rounding import limits, rounded
 from cuquant.formats._sizes import group_count, group_length, has_runs_within_groups
 
-_PAIRS = pair_table(np.r_[0:8, -8:0].astype(np.float32), high_first=False)
+SIGNED_PAIRS = pair_table(np.r_[0:8, -8:0].astype(np.float32), high_first=False)
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Int4(DecodedByRectangles):
         count, length = as_matrix(shape)
         size = self.group_size or length
         scales = arrays["scales"].reshape(count, -1)[rows, groups_of(columns, size)]
-        look_up_columns(_PAIRS, arrays["data"].reshape(count, -1)[rows], columns, out)
+        look_up_columns(SIGNED_PAIRS, arrays["data"].reshape(count, -1)[rows], columns, out)
         scale_groups(out, scales.astype(np.float32), size, columns.start)
 
     def decoder(self, arrays: Mapping[str, Array], shape: Shape) -> Struct:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cuquant._runtime import checks, transfer
+from cuquant._runtime import checks, repeats, transfer
 from cuquant._runtime.array import Array
 from cuquant._runtime.call import Call, same_device
 from cuquant._runtime.dtypes import FLOAT32, FLOATS, DType, float_dtype, listed
@@ -149,6 +149,9 @@ class QTensor:
 
     def __repr__(self) -> str:
         return f"QTensor({self._format}, shape={self._shape}, dtype={self._dtype}, device={self.device!r})"
+
+
+repeats.register_holder(QTensor, lambda w: ((w._format, w._shape, w._dtype, *w._arrays), w._arrays.values()))
 
 
 def weight_of(w: Any) -> Weight:

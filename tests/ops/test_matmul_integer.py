@@ -9,9 +9,9 @@ import pytest
 import cuquant
 from cuquant import QTensor
 from cuquant._ops.matmul import integer
-from cuquant._ops.matmul.integer_codes import IntegerCodes, integer_codes
 from cuquant._ops.matmul.integer_tilings import choose_tiling, integer_tilings
 from cuquant.formats import NF4, Int4, Int8, LLMInt8
+from cuquant.formats._base import IntegerCodes
 from tests.emulator.gpu import DEVICES
 from tests.support import devices, reference, selection, vectors
 from tests.support.compare import BF16, F16, F32, ROUNDOFF, assert_rounds_from, assert_same, rounded
@@ -93,7 +93,7 @@ def every_tiling():
     for name in ("sm_80", "sm_90", "gpu"):
         if name in selection.chosen() and (info := devices.info_of(name)).arch >= 80:
             for turn, format in enumerate(formats[3:6] if name == "sm_80" else formats):
-                tilings = integer_tilings(info, integer_codes(format))
+                tilings = integer_tilings(info, format.integer_codes())
                 alike = [list(group) for _, group in itertools.groupby(tilings, lambda one: one[:5])]
                 splits = alike[(turn + 7 * (name == "sm_80")) % len(alike)]
                 chosen = [one[turn % len(one)] for one in (alike if name == "gpu" else [splits])]

@@ -14,13 +14,12 @@ from cuquant._checkpoint.errors import quoted
 from cuquant._checkpoint.layers import Convention, Layer, Pieces, as_bytes, stored_arrays, text_tensor
 from cuquant._runtime import checks
 from cuquant._runtime.dtypes import FLOAT32, FLOATS, INT8, UINT8
-from cuquant.formats._blockwise import Blockwise
+from cuquant.formats._blockwise import NESTED_BLOCKSIZE, Blockwise
 from cuquant.formats._qtensor import QTensor
 from cuquant.formats._tables import DYNAMIC_VALUES
 
 _FOUR_BIT = {"nf4": formats.NF4, "fp4": formats.FP4}
 _STATE = ".quant_state.bitsandbytes__"
-_NESTED_BLOCKSIZE = 256
 
 
 def _read_four_bit(layer: Layer) -> QTensor:
@@ -35,8 +34,8 @@ def _read_four_bit(layer: Layer) -> QTensor:
     nested = "nested_offset" in state or f"{name}.nested_absmax" in layer
     arrays = {"scales": layer.take(f"{name}.absmax"), "code": layer.take_optional(f"{name}.quant_map")}
     if nested:
-        if (blocksize := state.get("nested_blocksize")) != _NESTED_BLOCKSIZE:
-            raise ValueError(f"its state's nested_blocksize must be {_NESTED_BLOCKSIZE}, got {quoted(blocksize)}")
+        if (blocksize := state.get("nested_blocksize")) != NESTED_BLOCKSIZE:
+            raise ValueError(f"its state's nested_blocksize must be {NESTED_BLOCKSIZE}, got {quoted(blocksize)}")
         offset = checks.finite_number(state.get("nested_offset"), "its state's nested_offset")
         arrays["nested_scales"] = layer.take(f"{name}.nested_absmax")
         arrays["nested_code"] = layer.take(f"{name}.nested_quant_map")
@@ -57,7 +56,7 @@ def _write_four_bit(name: str, weight: QTensor) -> Pieces:
     }
     if format.nested:
         offset = checks.finite_number(float(arrays["nested_offset"]), f"the nested_offset of {name!r}")
-        state |= {"nested_blocksize": _NESTED_BLOCKSIZE, "nested_dtype": "float32", "nested_offset": offset}
+        state |= {"nested_blocksize": NESTED_BLOCKSIZE, "nested_dtype": "float32", "nested_offset": offset}
         pieces[f"{name}.nested_absmax"] = arrays["nested_scales"]
         pieces[f"{name}.nested_quant_map"] = arrays.get("nested_code", DYNAMIC_VALUES.values)
     return pieces | {f"{name}{_STATE}{format.name}": text_tensor(json.dumps(state))}

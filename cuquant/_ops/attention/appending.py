@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from cuquant._ops.attention.plans import is_addressable, keys_and_values, strided_heads
 from cuquant._ops.attention.problem import Past, Stored
-from cuquant._runtime.arguments import Argument, Pointer, Struct, divisor, reads_optional, writes
+from cuquant._runtime.arguments import Argument, Pointer, Struct, divisor, reads_optional, writes, writes_bytes
 from cuquant._runtime.array import VECTOR_BYTES, Array
 from cuquant._runtime.checks import ceil_div
 from cuquant._runtime.dtypes import CUDA_NAMES, INT32
@@ -105,5 +105,5 @@ def plan_counts(counts: Sequence[int], target: Array) -> Iterator[Launch]:
 
 def plan_clear(array: Array) -> Launch:
     """It is packed and not empty."""
-    arguments = Pointer("u8*", array.pointer), np.int64(array.nbytes)
+    arguments = writes_bytes(array), np.int64(array.nbytes)
     return Launch(_HEADER, "kv_cache_clear", arguments, ceil_div(array.nbytes, VECTOR_BYTES * _THREADS), _THREADS)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from cuquant._ops.attention import appending
 from cuquant._ops.attention.plans import is_addressable
 from cuquant._ops.attention.problem import MAX_HEAD_DIM, MAX_TOKENS, Past, Stored, checked_pair, require_fit
-from cuquant._runtime import checks, recording, transfer
+from cuquant._runtime import checks, recording, repeats, transfer
 from cuquant._runtime.array import Array
 from cuquant._runtime.call import Call
 from cuquant._runtime.dtypes import FLOAT32, FLOATS, INDICES, INT8, INT32, DType, dtype_among
@@ -106,28 +106,16 @@ class KVCache:
         replayed graph or after device `counts`, that sequence takes nothing and the next `check` raises.
         """
         self._follow_tensors()
-        keys, values = checked_pair(k, v)
+        keys, _ = checked_pair(k, v)
         require_fit(keys, "k", self._past)
         taken = _checked_counts(counts, self._past.lengths.size, keys.shape[-3])
-        slots = self._past.slots
-        call = Call({"k": keys, "v": values, "counts": None if isinstance(taken, list) else taken} | slots)
-        if isinstance(taken, list):
-            self._require_room(taken)
-        if not self._past.lengths.size:
-            return
+        known = taken if isinstance(taken, list) else None
+        if known is not None:
+            self._require_room(known)
         recording.note_state(self._save_lengths)
-
-        def readable(array: Array) -> Array:
-            is_apart = not any(array.overlaps(slot) for slot in slots.values())
-            is_usable = call.device is None or is_addressable(array, array.dtype.itemsize)
-            return array if is_apart and is_usable else call.copy_of(array)
-
-        if isinstance(taken, list) and call.device is None:
-            with np.errstate(all="ignore"):
-                appending.append_on_host(self._past, readable(keys), readable(values), taken)
-        else:
-            self._launch_append(call, readable(keys), readable(values), taken)
-        _finish(call, [self._past.lengths, *slots.values()])
+        _append(self, k, v, counts if known is None or counts is None else known)
+        if self._faults.device is not None:
+            recording.when_launched(functools.partial(self._expect_more, known))
 
     def reset(self) -> None:
         """Empty every sequence, and forget any overflow. The slots keep their contents, which no longer count."""
@@ -211,18 +199,6 @@ class KVCache:
                     f"k would overflow the cache's capacity of {capacity}: sequence {sequence} needs {length + count}"
                 )
 
-    def _launch_append(self, call: Call, k: Array, v: Array, taken: list[int] | Array) -> None:
-        counts = None
-        if not isinstance(taken, list):
-            counts = call.copy_of(taken) if taken.overlaps(self._past.lengths) else call.packed(taken)
-        elif min(taken) < k.shape[-3]:
-            counts = call.temporary((len(taken),), INT32)
-            for launch in appending.plan_counts(taken, counts):
-                call.launch(launch)
-        for launch in appending.plan_append(self._past, self._faults, k, v, counts):
-            call.launch(launch)
-        recording.when_launched(functools.partial(self._expect_more, taken if isinstance(taken, list) else None))
-
     def _expect_more(self, counts: list[int] | None) -> None:
         """Follows the device, which gives a sequence all of its tokens or none."""
         if counts is None or self._expected is None:
@@ -254,10 +230,46 @@ def past_of(cache: KVCache) -> tuple[Past, int]:
     return cache._past, min(max([0, *(cache._known_lengths() or ())]), cache._past.capacity)
 
 
-def _finish(call: Call, written: Iterable[Array]) -> None:
-    call.finish()
-    for array in written:
-        array.library.mark_written(array)
+def _parts(cache: KVCache) -> tuple[int, list[Any]]:
+    arrays, group_size, *_ = cache.__getstate__()
+    return group_size, arrays
+
+
+repeats.register_holder(KVCache, _parts)
+
+
+@repeats.repeatable
+def _append(cache: KVCache, k: Any, v: Any, counts: Any) -> None:
+    """All of `append` that does not depend on the lengths. The arguments have been checked."""
+    past, keys, values = cache._past, wrap(k, "k"), wrap(v, "v")
+    taken, slots = _checked_counts(counts, past.lengths.size, keys.shape[-3]), past.slots
+    call = Call({"k": keys, "v": values, "counts": None if isinstance(taken, list) else taken} | slots)
+    if not past.lengths.size:
+        return
+
+    def readable(array: Array) -> Array:
+        is_apart = not any(array.overlaps(slot) for slot in slots.values())
+        is_usable = call.device is None or is_addressable(array, array.dtype.itemsize)
+        return array if is_apart and is_usable else call.copy_of(array)
+
+    if isinstance(taken, list) and call.device is None:
+        with np.errstate(all="ignore"):
+            appending.append_on_host(past, readable(keys), readable(values), taken)
+    else:
+        _launch_append(call, cache, readable(keys), readable(values), taken)
+    call.finish(changed=[past.lengths, *slots.values()])
+
+
+def _launch_append(call: Call, cache: KVCache, k: Array, v: Array, taken: list[int] | Array) -> None:
+    counts = None
+    if not isinstance(taken, list):
+        counts = call.copy_of(taken) if taken.overlaps(cache._past.lengths) else call.packed(taken)
+    elif min(taken) < k.shape[-3]:
+        counts = call.temporary((len(taken),), INT32)
+        for launch in appending.plan_counts(taken, counts):
+            call.launch(launch)
+    for launch in appending.plan_append(cache._past, cache._faults, k, v, counts):
+        call.launch(launch)
 
 
 def _clear(arrays: Sequence[Array]) -> None:
@@ -267,7 +279,7 @@ def _clear(arrays: Sequence[Array]) -> None:
             array.host[...] = 0
         elif array.size:
             call.launch(appending.plan_clear(array))
-    _finish(call, arrays)
+    call.finish(changed=arrays)
 
 
 def _saved(arrays: Sequence[Array]) -> recording.Action:
@@ -280,6 +292,6 @@ def _saved(arrays: Sequence[Array]) -> recording.Action:
         call = Call({"the cache": arrays[0]})
         for copy, array in zip(copies, arrays, strict=True):
             call.copy(copy, array)
-        _finish(call, arrays)
+        call.finish(changed=arrays)
 
     return restore

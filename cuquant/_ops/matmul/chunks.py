@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import TypeAlias
 
-from cuquant._runtime.array import VECTOR_BYTES, Array, packed_strides
+from cuquant._runtime.array import VECTOR_BYTES, Array, reshaped
 from cuquant._runtime.call import Call
 from cuquant._runtime.checks import ceil_div
 from cuquant._runtime.dtypes import DType
@@ -18,12 +18,6 @@ from cuquant.formats._base import Shape
 SCRATCH_BYTES = 24_000_000
 
 _Box: TypeAlias = tuple[slice, ...]
-
-
-def reshaped(array: Array, shape: Shape) -> Array:
-    """A view of the start of a packed array."""
-    host = None if array.host is None else array.host.reshape(-1)[: math.prod(shape)].reshape(shape)
-    return dataclasses.replace(array, shape=shape, strides=packed_strides(shape, array.dtype.itemsize), host=host)
 
 
 class Scratch:

@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cuquant._ops.matmul.integer_codes import integer_codes
 from cuquant._runtime.checks import ceil_div
 from cuquant.formats._base import Floats, Format, HostArrays, Shape, as_matrix
-from cuquant.formats._int4 import _PAIRS
+from cuquant.formats._int4 import SIGNED_PAIRS
 from cuquant.formats._nibbles import look_up_pairs
 
 _EXACT_TERMS = 1024  # products of two bytes reach 2^14, and float32 counts to 2^24
@@ -32,13 +31,14 @@ def integer_sums(format: Format, arrays: HostArrays, shape: Shape, x: NDArray[An
     `format` has integer codes, and a rotation is left as it is stored. `rows` counts through all the matrices of a
     stack. `x` is `(tokens, K)` and holds int8 values: as float32, it need not be converted for each slab.
     """
-    (count, depth), described = as_matrix(shape), integer_codes(format)
+    (count, depth), described = as_matrix(shape), format.integer_codes()
+    assert described is not None
     sums = np.zeros((len(x), len(range(count)[rows])), np.float32)
     if depth == 0 or sums.size == 0:
         return sums
     length, values = described.group_length(depth), np.asarray(x, np.float32)
     data = arrays["data"].reshape(count, -1)[rows]
-    codes = look_up_pairs(_PAIRS, data)[:, :depth] if described.bits == 4 else data.astype(np.float32)
+    codes = look_up_pairs(SIGNED_PAIRS, data)[:, :depth] if described.bits == 4 else data.astype(np.float32)
     groups = ceil_div(depth, length)
     stored = np.broadcast_to(arrays["scales"].reshape(-1, groups), (count, groups))[rows]
     scales = np.ascontiguousarray(stored.T, np.float32) * np.float32(described.unit)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import numpy as np
 
-from cuquant._ops.matmul.integer_codes import IntegerCodes, has_integer_codes, integer_codes
 from cuquant._ops.matmul.integer_tilings import IntegerTiling, choose_tiling
 from cuquant._ops.matmul.product import Product, has_aligned_rows
 from cuquant._runtime.arguments import divisor
@@ -12,6 +11,7 @@ from cuquant._runtime.backend import DeviceInfo
 from cuquant._runtime.checks import ceil_div
 from cuquant._runtime.dtypes import INT8
 from cuquant._runtime.kernels import Launch
+from cuquant.formats._base import IntegerCodes
 from cuquant.formats._feeds import STEP
 
 _INT32_TERMS = 2**17 - 1  # products of two bytes reach 2^14
@@ -20,12 +20,13 @@ _PORTABLE_WARPS, _PORTABLE_ROWS = 4, 4
 
 
 def takes(info: DeviceInfo, product: Product) -> bool:
-    return product.x.dtype == INT8 and has_integer_codes(product.format)
+    return product.x.dtype == INT8 and product.format.integer_codes() is not None
 
 
 def codes_of(product: Product) -> IntegerCodes:
     """A group that covers the row is no group."""
-    codes = integer_codes(product.format)
+    codes = product.format.integer_codes()
+    assert codes is not None
     return codes._replace(group_size=None) if codes.group_length(product.depth) == product.depth else codes
 
 

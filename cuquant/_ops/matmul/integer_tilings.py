@@ -6,10 +6,10 @@ import functools
 import itertools
 from typing import NamedTuple
 
-from cuquant._ops.matmul.integer_codes import IntegerCodes
 from cuquant._runtime.backend import DeviceInfo
 from cuquant._runtime.checks import ceil_div
 from cuquant._runtime.kernels import has_hopper_launches
+from cuquant.formats._base import IntegerCodes
 from cuquant.formats._feeds import STEP
 
 _FEW_TOKENS = 32

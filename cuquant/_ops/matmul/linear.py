@@ -10,6 +10,7 @@ from cuquant._ops.matmul.quantized_x import QuantizedX
 from cuquant._runtime.array import Array
 from cuquant._runtime.dtypes import FLOATS, INDICES, listed
 from cuquant._runtime.libraries import wrap, wrap_optional
+from cuquant._runtime.repeats import repeatable
 from cuquant.formats._base import Shape
 from cuquant.formats._qtensor import QTensor, weight_of
 
@@ -58,6 +59,7 @@ def _check_residual(residual: Array, shape: Shape) -> None:
         raise ValueError(f"residual must broadcast to the result's shape, {shape}, got {residual.shape}")
 
 
+@repeatable
 def linear(
     x: Any,
     w: Any,

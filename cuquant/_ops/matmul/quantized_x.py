@@ -6,10 +6,9 @@ from collections.abc import Iterator
 
 from cuquant._ops.dequantize import plan_dequantize
 from cuquant._ops.host_decode import decode_on_host
-from cuquant._ops.matmul.chunks import Scratch, in_chunks, reshaped
-from cuquant._ops.matmul.integer_codes import has_integer_codes
+from cuquant._ops.matmul.chunks import Scratch, in_chunks
 from cuquant._ops.matmul.product import Product
-from cuquant._runtime.array import Array, broadcast
+from cuquant._runtime.array import Array, broadcast, reshaped
 from cuquant._runtime.call import Call
 from cuquant._runtime.dtypes import FLOAT32
 from cuquant.formats._base import Format, Shape
@@ -54,7 +53,8 @@ class QuantizedX(Weight):
         rotated again: a rotation that both sides have cancels out. Otherwise `x` is decoded to float32, in chunks.
         """
         tokens, weight = self.shape[:-1], product.format
-        if self._groups == 1 and has_integer_codes(weight) and self._by_rows.rotation == weight.rotation_size():
+        has_codes = weight.integer_codes() is not None
+        if self._groups == 1 and has_codes and self._by_rows.rotation == weight.rotation_size():
             yield product._replace(token_scales=self._scales(call, tokens))
             return
         per_token = {"x": product.x, "out": product.out, "residual": product.residual, "experts": product.experts}

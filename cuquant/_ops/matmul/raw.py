@@ -8,6 +8,7 @@ from cuquant._ops.matmul.multiply import multiply
 from cuquant._runtime.array import Array
 from cuquant._runtime.dtypes import FLOAT16, FLOAT32, FLOATS, INT8
 from cuquant._runtime.libraries import wrap
+from cuquant._runtime.repeats import repeatable
 from cuquant.formats._base import Format, as_matrix
 from cuquant.formats._int4 import Int4
 from cuquant.formats._int8 import Int8
@@ -40,6 +41,7 @@ def _matmul(format: Format, b_shape: str, a: Any, b: Any, b_scales: Any, a_scale
     return multiply("a", activations, weight, default=default, dtype=dtype, out=out, token_scales=scales)
 
 
+@repeatable
 def matmul_int4(
     a: Any,
     b: Any,
@@ -57,6 +59,7 @@ def matmul_int4(
     return _matmul(Int4(group_size), "(N, K / 2)", a, b, b_scales, a_scales, dtype, out)
 
 
+@repeatable
 def matmul_int8(
     a: Any,
     b: Any,

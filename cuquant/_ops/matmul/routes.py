@@ -6,18 +6,15 @@ The thresholds come from instruction and byte counts, unmeasured. What `cuquant 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
-from cuquant._ops.matmul import candidates, integer, portable, streaming, tiled, tuning, vendor
+from cuquant._ops.matmul import candidates, integer, portable, streaming, tiled, vendor
 from cuquant._ops.matmul.chunks import Scratch
-from cuquant._ops.matmul.product import Product, Routing
+from cuquant._ops.matmul.product import Product
 from cuquant._runtime import backend
 from cuquant._runtime.backend import DeviceInfo
-from cuquant._runtime.call import Call
 from cuquant._runtime.dtypes import FLOAT32
-from cuquant._runtime.kernels import Bound, Launch
-from cuquant._runtime.prepared import prepared
+from cuquant._runtime.kernels import Launch
 
 
 class Planner(Protocol):
@@ -88,26 +85,8 @@ def vendor_slabs(info: DeviceInfo, product: Product) -> vendor.Slabs | None:
     return possible_slabs(info, product) if is_past or vendor.is_ready(product) or winner == candidates.VENDOR else None
 
 
-def _own_launch(call: Call, product: Product) -> Bound | None:
-    """None if the product is for the vendor's GEMM."""
-    format, shape, arrays, x, out, bias, activation, residual, token_scales, experts, routing = product
-
-    def plan(stand_ins: Sequence[Any]) -> Launch | None:
-        x, out, bias, residual, token_scales, experts, order, batches, *stored = stand_ins
-        parts = x, out, bias, activation, residual, token_scales, experts, routing and Routing(order, batches)
-        info, twin = call.info, Product(format, shape, dict(zip(arrays, stored, strict=True)), *parts)
-        return None if vendor_slabs(info, twin) is not None else route_of(info, twin).plan(info, twin)
-
-    operands = x, out, bias, residual, token_scales, experts, *(routing or (None, None)), *arrays.values()
-    assert call.device is not None
-    return prepared((tuning.revision, format, shape, activation, *arrays), operands, call.device, plan)
-
-
 def multiply_on_device(scratch: Scratch, product: Product) -> None:
     call = scratch.call
-    if (launch := _own_launch(call, product)) is not None:
-        call.launch(launch)
-        return
     assert call.device is not None
     info = call.info
     slabs = vendor_slabs(info, product)

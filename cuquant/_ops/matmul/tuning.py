@@ -14,6 +14,7 @@ from importlib import resources
 from pathlib import Path
 from typing import TypeAlias
 
+from cuquant._runtime import repeats
 from cuquant._runtime.backend import DeviceInfo
 from cuquant._runtime.dtypes import DType
 from cuquant._runtime.kernels import source_hash
@@ -32,7 +33,6 @@ _SOURCES: dict[str, dict[str, str | tuple[str, ...]]] = {  # how the names begin
 }
 
 _in_use: dict[DeviceInfo, Winners] = {}
-revision = 0  # rises whenever `winners` may answer differently, for those who remember their plans
 
 
 def timed_tokens(tokens: int) -> int:
@@ -95,12 +95,11 @@ def winners(info: DeviceInfo) -> Winners:
 
 
 def _use(info: DeviceInfo, chosen: Winners | None) -> None:
-    global revision
     if chosen is None:
         _in_use.pop(info, None)
     else:
         _in_use[info] = chosen
-    revision += 1
+    repeats.forget()
 
 
 @contextlib.contextmanager

@@ -1,0 +1,98 @@
+"""Times our own share of a call on the host, with a backend that does nothing. It needs no GPU.
+
+Run it as `python -m cuquant.bench.host_share`. CuPy's or torch's allocation and the driver's launch come on top.
+"""
+
+from __future__ import annotations
+
+import itertools
+import time
+import timeit
+from collections.abc import Callable
+from functools import partial
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+import cuquant
+from cuquant._runtime import backend, repeats
+from cuquant._runtime.array import packed_strides
+from cuquant._runtime.backend import DeviceInfo, Memory
+from cuquant._runtime.dtypes import BFLOAT16, FLOAT32, INT32, DType
+from cuquant.bench.compile_gate import CARDS
+
+_CALLS, _ROUNDS = 50, 40
+
+
+class _Placed:
+    def __init__(self, memory: Memory) -> None:
+        self.memory = memory
+
+
+class _IdleBackend:
+    """As much of a `Backend` as these calls use."""
+
+    def __init__(self) -> None:
+        self._addresses = itertools.cycle(range(1 << 32, 1 << 40, 1 << 32))  # as a pool reuses a few
+
+    def device_count(self) -> int:
+        return 1
+
+    def current_device(self) -> int:
+        return 0
+
+    def device_info(self, device: int) -> DeviceInfo:
+        return CARDS[90]
+
+    def current_stream(self, device: int) -> int:
+        return 0
+
+    def compile(self, source: str, *others: object) -> str:
+        return source
+
+    def launch(self, *arguments: object) -> None:
+        pass
+
+    def empty(self, shape: tuple[int, ...], dtype: DType = BFLOAT16, device: int = 0) -> _Placed:
+        return _Placed(Memory(next(self._addresses), shape, packed_strides(shape, dtype.itemsize), dtype, device))
+
+    def upload(self, array: NDArray[Any], device: int) -> _Placed:
+        return self.empty(array.shape, array.dtype)
+
+    def describe(self, array: object) -> Memory | None:
+        return array.memory if isinstance(array, _Placed) else None
+
+
+def _calls(empty: Callable[..., Any]) -> dict[str, Callable[[], object]]:
+    """One token of a small language model."""
+    w = cuquant.quantize(np.zeros((1024, 1024), BFLOAT16), "int4").to("cuda")
+    x, q, k = empty((1, 1024)), empty((1, 1, 8, 128)), empty((1, 1, 2, 128))
+    table, cache = empty((2, 4096, 64), FLOAT32), cuquant.KVCache(1, 4096, 2, 128, device="cuda")
+    return {
+        "linear, with out": partial(cuquant.linear, x, w, out=empty((1, 1024))),
+        "linear": partial(cuquant.linear, x, w),
+        "embedding": partial(cuquant.embedding, empty((1,), INT32), w),
+        "rms_norm": partial(cuquant.rms_norm, x, empty((1024,))),
+        "qk_norm_rope, in place": partial(cuquant.qk_norm_rope, q, k, table, out=(q, k)),
+        "attention over a cache": partial(cuquant.attention, q, None, None, past=cache),
+        "KVCache.append": partial(cache.append, k, k),
+    }
+
+
+def _microseconds(call: Callable[[], object], before: Callable[[], object], calls: int, rounds: int) -> float:
+    """The fastest round, which other work disturbed least."""
+    return min(timeit.repeat(call, before, time.perf_counter, repeat=rounds, number=calls)) / calls * 1e6
+
+
+def main(rounds: int = _ROUNDS) -> None:
+    idle = _IdleBackend()
+    print(f"{'us of host time':24}{'new':>8}{'repeated':>10}")
+    with backend.installed(cast(backend.Backend, idle)):
+        for name, call in _calls(idle.empty).items():
+            new = _microseconds(call, repeats.forget, 1, rounds)
+            print(f"{name:24}{new:8.0f}{_microseconds(call, lambda: None, _CALLS, rounds):10.1f}")
+
+
+if __name__ == "__main__":
+    main()
