@@ -69,6 +69,8 @@ def test_memory_does_not_grow_with_a_tensor(capsys, tmp_path, rng):
     x = np.tile(normal(rng, (16, 4096)), (128, 1))
     write_gguf(tmp_path / "a.gguf", {"w": x})
     cuquant.save(tmp_path / "b.gguf", {"w": cuquant.quantize(x, "q8_0")})
+    cuquant.save(tmp_path / "row.gguf", {"w": x[:1]})
+    output(capsys, "compare", tmp_path / "row.gguf", tmp_path / "row.gguf")  # or the command's imports would count
     with traced() as peak_so_far:
         output(capsys, "compare", tmp_path / "a.gguf", tmp_path / "b.gguf")
         assert peak_so_far() < x.nbytes / 4

@@ -3,6 +3,8 @@
 import contextlib
 import tracemalloc
 
+import cuquant._api  # noqa: F401  # or the library would load, and count, inside a test
+
 
 @contextlib.contextmanager
 def traced():
