@@ -110,6 +110,8 @@ def _read(capsule: Any, name: str, device: int | None) -> Export:
             f"{name} has a dtype that no op takes: DLPack code {tensor.code}, {tensor.lanes} x {tensor.bits} bits"
         )
     shape = tuple(tensor.shape[: tensor.ndim])
+    if not tensor.data and 0 not in shape:
+        raise ValueError(f"{name} has no memory: its DLPack capsule has a null pointer")
     if tensor.strides:
         strides = tuple(stride * dtype.itemsize for stride in tensor.strides[: tensor.ndim])
     else:

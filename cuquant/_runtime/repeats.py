@@ -25,7 +25,8 @@ Key: TypeAlias = tuple[Hashable, ...]
 _ALIGNMENT = 256  # that of every allocation, and so the most that a plan could ask for
 _MOST_KEYS = 4096
 _MOST_OVERLAPS = 4  # ways for one key's arrays to overlap, such as `out=x`, `out=y` and not at all
-_LONGEST_SEQUENCE = 16
+_LONGEST_KEY = 128
+_SEQUENCES = (tuple, list)
 _PLAIN = frozenset((int, bool, str, type))
 
 # For each key, its transcripts: none after its first call, and None if it cannot have any.
@@ -60,15 +61,15 @@ def _describe(values: Iterable[Any], active: Backend, key: list[Any], owners: li
         elif kind in _PLAIN:
             key += (kind, value)
         elif kind is float:
-            key += (kind, value or str(value))  # -0.0 equals 0.0
+            key += (kind, value.hex())  # -0.0 equals 0.0, and NaN nothing
         elif kind in _holders:
             rest, arrays = _holders[kind](value)
             key += (kind, rest)
             if not _describe(arrays, active, key, owners, pointers):
                 return False
-        elif kind is tuple or kind is list:
+        elif isinstance(value, _SEQUENCES):
             key += (kind, len(value))
-            if len(value) > _LONGEST_SEQUENCE or not _describe(value, active, key, owners, pointers):
+            if len(key) + len(value) > _LONGEST_KEY or not _describe(value, active, key, owners, pointers):
                 return False
         elif not _describe_other(value, key, owners, pointers):
             return False
@@ -88,10 +89,10 @@ def _describe_other(value: Any, key: list[Any], owners: list[Any], pointers: lis
         key += (array.shape, array.strides, array.dtype, array.device)
         owners.append(value)
         pointers.append(array.pointer)
-    elif isinstance(value, np.dtype) or (torch is not None and kind is torch.dtype):
+    elif (isinstance(value, np.dtype) and not value.hasobject) or (torch is not None and kind is torch.dtype):
         key += (kind, value)
-    elif (kind is np.ndarray or isinstance(value, np.generic)) and value.size == 1:  # kernels take these by value
-        key += (kind, value.dtype, value.shape, value.tobytes())
+    elif (kind is np.ndarray or isinstance(value, np.generic)) and value.size == 1 and not value.dtype.hasobject:
+        key += (kind, value.dtype, value.shape, value.tobytes())  # kernels take these by value
     else:
         return False
     return True
@@ -129,14 +130,14 @@ def repeatable(op: Callable[Parameters, Result]) -> Callable[Parameters, Result]
         for transcript in transcripts or ():
             if transcript.fits(pointers):
                 return transcript.run(active, owners, pointers)  # type: ignore[no-any-return]
-        if transcripts is None:
-            if len(known) >= _MOST_KEYS:
-                known.clear()
+        if transcripts is None or len(transcripts) == _MOST_OVERLAPS:
             if key not in known:
+                if len(known) >= _MOST_KEYS:
+                    known.clear()
                 known[key] = ()
             return op(*args, **kwargs)
         result, new = _transcribed(lambda: op(*args, **kwargs), owners)
-        known[key] = None if new is None else (new, *transcripts[: _MOST_OVERLAPS - 1])
+        known[key] = None if new is None else (*transcripts, new)
         return result
 
     return call

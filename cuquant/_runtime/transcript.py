@@ -77,12 +77,11 @@ class Transcriber(Observer):
     def __init__(self, operands: Sequence[Array]) -> None:
         self._operands = operands
         self._arrays = list(operands)  # held, so that no two allocations share an address
-        self._calls: list[Call] = []
         self._launches: list[Launch] = []
+        # Not the calls themselves: each holds its observers, and the cycle would keep device memory from the pool.
+        self._places: list[tuple[Library, int] | None] = []  # of each call; None if it cannot be repeated
+        self._inputs: list[Array] = []
         self._results: list[Array] = []
-
-    def began(self, call: Call) -> None:
-        self._calls.append(call)
 
     def allocated(self, array: Array) -> None:
         self._arrays.append(array)
@@ -91,11 +90,17 @@ class Transcriber(Observer):
         self._launches.append(launch)
 
     def finished(self, call: Call, results: Sequence[Array]) -> None:
+        self._places.append((call.library, call.device) if call.is_repeatable and call.device is not None else None)
+        self._inputs += call.arrays.values()
         self._results += (*results, *call.changed)
 
     def transcript(self, returned: Any) -> Transcript | None:
         """None if the op did anything that a transcript cannot hold."""
-        if len(self._calls) != 1 or not self._calls[0].is_repeatable or (device := self._calls[0].device) is None:
+        if len(self._places) != 1 or self._places[0] is None:
+            return None
+        library, device = self._places[0]
+        used = {id(array.owner) for array in (*self._inputs, *self._results)}
+        if any(id(array.owner) not in used for array in self._operands):  # its values may have been read, as a shape
             return None
         if any(array.size == 0 for array in self._arrays):  # its address could be anything, even null
             return None
@@ -109,7 +114,7 @@ class Transcriber(Observer):
         written = [index for index in range(count) if index in results]
         allocations = tuple((array.shape, array.dtype) for array in self._arrays[count:])
         marks = tuple((index, self._operands[index].library) for index in written)
-        return Transcript(self._calls[0].library, device, *self._distances(written), allocations, steps, marks, indices)
+        return Transcript(library, device, *self._distances(written), allocations, steps, marks, indices)
 
     def _owning(self, owner: Any) -> int | None:
         if owner is None:

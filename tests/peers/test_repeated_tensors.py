@@ -56,3 +56,14 @@ def test_a_repeat_still_refuses_what_torch_would_lose(launches):
     with pytest.raises(ValueError, match="x is negated lazily"):
         cuquant.exp(torch._neg_view(zeros()), out=zeros())
     assert len(launches) == 4
+
+
+def test_a_shape_in_a_tensor_is_read_each_time(launches):
+    packed, out = zeros().view(torch.uint8), zeros(16).view(torch.uint8).reshape(1, 64)
+    shape = zeros(2).view(torch.int32)
+    shape[0], shape[1] = 1, 64
+    for _ in range(3):
+        cuquant.unpack_bits(packed[None], bits=4, layout="low_first", shape=shape, out=out)
+    shape[1] = 999
+    with pytest.raises(ValueError, match="must have"):
+        cuquant.unpack_bits(packed[None], bits=4, layout="low_first", shape=shape, out=out)

@@ -70,6 +70,7 @@ def test_no_axes_and_no_elements(place, shape):
     [
         ({"major": 2}, ValueError, "x must be exported as DLPack 1, got version 2"),
         ({"lanes": 4}, TypeError, "x has a dtype that no op takes: DLPack code 2, 4 x 32 bits"),
+        ({"data": 0}, ValueError, "x has no memory"),
         ({"code": 3}, TypeError, "x has a dtype that no op takes: DLPack code 3"),
         ({"device_type": 10}, ValueError, "x's DLPack capsule has device type 10"),
     ],
@@ -147,6 +148,14 @@ def test_the_exporters_memory_is_kept_until_the_kernel_is_done(gpu, monkeypatch,
         assert exported[-1]() is not None
     later(x)
     assert exported[-1]() is None
+
+
+def test_a_call_can_be_recorded_in_a_graph(gpu):
+    x, out = gpu.zeros(VALUES.shape), gpu.zeros(VALUES.shape)
+    replay = gpu.record(lambda: cuquant.relu(DLPackOnly(x), out=out), 0)
+    x.set(VALUES)
+    replay(0)
+    assert_same(out.get(), RELU)
 
 
 def test_a_host_view_keeps_its_capsule():

@@ -1,8 +1,10 @@
 """A repeated call skips the op, so it must do exactly what the op would have done."""
 
 import functools
+import gc
 import inspect
 import pickle
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -127,6 +129,7 @@ def test_each_difference_in_an_array_is_noticed(spy):
     [
         ({"y": 0.0}, {"y": -0.0}),
         ({"y": 2}, {"y": 3}),
+        ({"y": 0.5}, {"y": 0.25}),
         ({"y": np.float32(2)}, {"y": np.float32(3)}),
         ({"y": 2, "dtype": F16}, {"y": 2, "dtype": BF16}),
         ({"y": 2, "dtype": np.float16}, {"y": 2, "dtype": np.float32}),
@@ -163,7 +166,9 @@ def test_each_way_of_overlapping_has_its_own_transcript(spy):
         spy.check(step(*starts), repeats_it=False)
     for starts in (apart, in_place, shifted, one_input, (128, 256, 0), (0, 256, 128), (0, 64, 512)):
         spy.check(step(*starts), repeats_it=True)
-    spy.check(step(64, 256, 0), repeats_it=False)
+    for _ in range(2):  # a fifth way is not kept
+        spy.check(step(64, 256, 0), repeats_it=False)
+    spy.check(step(*one_input), repeats_it=True)
 
 
 def test_out_is_returned_even_if_it_was_an_input_too(spy):
@@ -240,13 +245,35 @@ def test_what_a_transcript_cannot_hold_always_runs_the_op(spy):
     x, w = zeros((512, 1024), F16), zeros((1024, 1024), F16)
     steps = [functools.partial(cuquant.exp, kind(zeros(8))) for kind in (DLPackOnly, InterfaceOnly)]
     steps.append(functools.partial(cuquant.concatenate, [zeros(0), zeros(8)]))
-    steps.append(functools.partial(cuquant.concatenate, [zeros(8)] * 17))
+    steps.append(functools.partial(cuquant.concatenate, [zeros(8)] * 200))
     steps.append(functools.partial(cuquant.linear, x, w))
     spy.gpu.gemm = lambda gemm, stream: spy.gpu.gemms.append(gemm)
     for step in steps:
         spy.learn(step)
         spy.check(step, repeats_it=False)
     assert len(spy.gpu.gemms) == 4
+
+
+def test_no_call_keeps_its_arrays():
+    gc.disable()
+    try:
+        with emulated_gpu() as gpu:
+            for _ in range(3):
+                arrays = [gpu.zeros(8)]
+                arrays.append(cuquant.relu(arrays[0]))
+                references = [*map(weakref.ref, arrays)]
+                arrays.clear()
+                assert [reference() for reference in references] == [None, None]
+    finally:
+        gc.enable()
+
+
+def test_arguments_that_make_no_key_get_the_ops_own_error(spy):
+    endless, unhashable = [], np.dtypes.StringDType(na_object=[])
+    endless.append(endless)
+    for options in ({"y": endless}, {"y": np.array("2", unhashable)}, {"y": 2, "dtype": unhashable}):
+        with pytest.raises(TypeError, match="must be"):
+            cuquant.add(spy.gpu.zeros(8), **options)
 
 
 def test_new_tuning_ends_the_repeats(spy):

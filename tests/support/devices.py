@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import cuquant
-from cuquant._runtime import backend, installation
+from cuquant._runtime import backend, installation, repeats
 from cuquant._runtime.dtypes import storable
 from cuquant._runtime.kernels import source_hash
 from tests.support.layouts import LAYOUTS
@@ -262,6 +262,7 @@ def opened(name, *, exact_allocations=False):
     elif name == "gpu":
         recorder = _recorder()
         recorder.launches = []
+        repeats.forget()  # an earlier test may have planned under a patch
         device = Real(recorder)
         allocator = device.cupy.cuda.using_allocator(None) if exact_allocations else contextlib.nullcontext()
         with backend.installed(recorder), allocator:

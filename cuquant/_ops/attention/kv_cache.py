@@ -113,7 +113,7 @@ class KVCache:
         if known is not None:
             self._require_room(known)
         recording.note_state(self._save_lengths)
-        _append(self, k, v, counts if known is None or counts is None else known)
+        _append(self, self._faults.owner, k, v, counts if known is None or counts is None else known)
         if self._faults.device is not None:
             recording.when_launched(functools.partial(self._expect_more, known))
 
@@ -231,17 +231,17 @@ def past_of(cache: KVCache) -> tuple[Past, int]:
 
 
 def _parts(cache: KVCache) -> tuple[int, list[Any]]:
-    arrays, group_size, *_ = cache.__getstate__()
-    return group_size, arrays
+    past = cache._past
+    return past.group_size, [array and array.owner for array in (*past.keys, *past.values, past.lengths)]
 
 
 repeats.register_holder(KVCache, _parts)
 
 
 @repeats.repeatable
-def _append(cache: KVCache, k: Any, v: Any, counts: Any) -> None:
+def _append(cache: KVCache, own_faults: Any, k: Any, v: Any, counts: Any) -> None:
     """All of `append` that does not depend on the lengths. The arguments have been checked."""
-    past, keys, values = cache._past, wrap(k, "k"), wrap(v, "v")
+    past, faults, keys, values = cache._past, wrap(own_faults), wrap(k, "k"), wrap(v, "v")
     taken, slots = _checked_counts(counts, past.lengths.size, keys.shape[-3]), past.slots
     call = Call({"k": keys, "v": values, "counts": None if isinstance(taken, list) else taken} | slots)
     if not past.lengths.size:
@@ -256,19 +256,19 @@ def _append(cache: KVCache, k: Any, v: Any, counts: Any) -> None:
         with np.errstate(all="ignore"):
             appending.append_on_host(past, readable(keys), readable(values), taken)
     else:
-        _launch_append(call, cache, readable(keys), readable(values), taken)
-    call.finish(changed=[past.lengths, *slots.values()])
+        _launch_append(call, past, faults, readable(keys), readable(values), taken)
+    call.finish(changed=[past.lengths, faults, *slots.values()])
 
 
-def _launch_append(call: Call, cache: KVCache, k: Array, v: Array, taken: list[int] | Array) -> None:
+def _launch_append(call: Call, past: Past, faults: Array, k: Array, v: Array, taken: list[int] | Array) -> None:
     counts = None
     if not isinstance(taken, list):
-        counts = call.copy_of(taken) if taken.overlaps(cache._past.lengths) else call.packed(taken)
+        counts = call.copy_of(taken) if taken.overlaps(past.lengths) else call.packed(taken)
     elif min(taken) < k.shape[-3]:
         counts = call.temporary((len(taken),), INT32)
         for launch in appending.plan_counts(taken, counts):
             call.launch(launch)
-    for launch in appending.plan_append(cache._past, cache._faults, k, v, counts):
+    for launch in appending.plan_append(past, faults, k, v, counts):
         call.launch(launch)
 
 
