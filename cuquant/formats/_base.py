@@ -120,7 +120,7 @@ class Format(ABC):
         return out
 
     def granule(self, shape: Shape) -> int:
-        """A divisor of the row length."""
+        """The fewest values that decode alone, a divisor of the row length. The host works in slabs of these."""
         return as_matrix(shape)[1]
 
     @abstractmethod

@@ -4,7 +4,7 @@
 //   Shared, prepare(shared)  its tables in shared memory; all threads fill them, then synchronise.
 //                            `shared.kind` is the kind's own part
 //   Loaded<N>, load<N>(at)   the stored bytes of N adjacent weights, untouched, so that a kernel can
-//                            have many loads in flight
+//                            have many loads in flight. `arrange` must be able to deduce N from the type
 //   arrange(loaded, shared)  those bytes as a Run: codes, and the scaling that makes weights of them
 //
 // N is 1, 4 or 8. A run starts at a multiple of N; the format's Python class says whether runs of more
