@@ -44,4 +44,5 @@ def assert_rounds_from(got, exact, slack, dtype):
     rounding = np.maximum((np.abs(exact) + slack) * float(limits.eps), float(limits.smallest_subnormal)) / 2
     with np.errstate(invalid="ignore"):  # an infinite value has an infinite bound, which anything would meet
         within = np.where(np.isinf(exact), wide == exact, np.abs(wide - exact) <= slack + rounding)
+        within |= np.isinf(wide) & (wide == rounded(exact + np.copysign(slack, exact), dtype))  # a due overflow
     _require(within | (np.isnan(wide) & np.isnan(exact)), wide, exact, "values are outside the error bound")

@@ -50,3 +50,13 @@ def test_the_second_nearest_value_is_outside_the_bound(wrong):
     assert_rounds_from(np.ones(1, BF16), exact, 0, BF16)
     with pytest.raises(AssertionError, match="outside the error bound"):
         assert_rounds_from(np.array([wrong], BF16), exact, 0, BF16)
+
+
+def test_only_a_value_past_the_largest_may_round_to_infinity():
+    """float16's largest is 65504, and from 65520 on it rounds up."""
+    infinity = np.array([np.inf], np.float16)
+    assert_rounds_from(infinity, np.array([65520.0]), 0, infinity.dtype)
+    assert_rounds_from(-infinity, np.array([-65519.0]), 1, infinity.dtype)
+    for exact in (65519.0, -70000.0, -np.inf, np.nan):
+        with pytest.raises(AssertionError, match="outside the error bound"):
+            assert_rounds_from(infinity, np.array([exact]), 0, infinity.dtype)
