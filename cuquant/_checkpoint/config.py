@@ -20,7 +20,8 @@ _SAME_METHOD = dict.fromkeys(("bits-and-bytes", "bitsandbytes-4bit", "bitsandbyt
 _SAME_METHOD |= {"gptq-marlin": "gptq", "awq-marlin": "awq", "modelopt-fp4": "modelopt"}
 _DTYPES = {dtype.name: dtype for dtype in FLOATS}
 _QUALIFIER = re.compile(r"\A[a-z_]\w*\.(?=[a-z])")
-_TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+_TRUTHS = dict.fromkeys(("true", "1", "1.0", "yes", "on"), True)
+_TRUTHS |= dict.fromkeys(("false", "0", "0.0", "no", "off"), False)
 
 
 def word(value: Any) -> str:
@@ -29,7 +30,7 @@ def word(value: Any) -> str:
 
 
 def truth(value: Any, name: str) -> bool | None:
-    """A flag that may be spelled true, 1 or "True"."""
+    """A flag that may be spelled true, 1, "True" or "yes"."""
     if (spelled := word(value)) and spelled not in _TRUTHS:
         raise ValueError(f"{name} must be true or false, got {quoted(value)}")
     return _TRUTHS.get(spelled)

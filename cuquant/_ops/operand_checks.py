@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Mapping, Set
+import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -31,10 +31,13 @@ def optional_vector(value: Any, name: str, length: int) -> Array | None:
 
 def in_order(value: Any, name: str, expected: str) -> tuple[Any, ...]:
     """The items of an argument whose order matters, which a set would choose for itself."""
-    if not isinstance(value, Set):
-        with contextlib.suppress(TypeError):
-            return tuple(value)
-    raise TypeError(f"{name} must be {expected}, got {value!r}")
+    try:
+        items = tuple(value)
+    except TypeError:
+        raise TypeError(f"{name} must be {expected}, got {value!r}") from None
+    if isinstance(value, set | frozenset) and len(items) > 1:  # no error, because programs that pass one must still run
+        warnings.warn(f"{name} is a set, which has no order: it is taken as {items}. Pass a tuple", stacklevel=2)
+    return items
 
 
 def broadcast_shape(shapes: Mapping[str, Shape]) -> Shape:

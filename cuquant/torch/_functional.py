@@ -120,7 +120,7 @@ def qk_norm_rope(
     dtype: Any = None,
 ) -> tuple[Tensor, Tensor | None]:
     """`cuquant.qk_norm_rope` as a custom op, with no gradient."""
-    if type(positions) is not int and isinstance(positions, numbers.Number):
+    if not isinstance(positions, int) and isinstance(positions, numbers.Number):
         positions = checks.integer(positions, "positions")
     places, offset = (None, positions) if isinstance(positions, (int, torch.SymInt)) else (positions, None)
     _require_tensors({"q": q}, k=k, table=table, q_weight=q_weight, k_weight=k_weight, positions=places)

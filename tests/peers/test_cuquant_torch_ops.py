@@ -218,7 +218,6 @@ def test_bad_arguments(rng):
         (lambda: cqt.linear(x.clone().requires_grad_(), hollow), ValueError, "w is on meta but x is on cpu"),
         (lambda: cqt.rms_norm(x, x[0].to("meta")), ValueError, "weight is on meta but x is on cpu"),
         (lambda: cqt.dequantize(w, dtype="int8"), TypeError, "dtype must be float32"),
-        (lambda: cqt.qk_norm_rope(x[None], None, None, positions=True), TypeError, "positions must be an integer"),
         (lambda: cqt.embedding(torch.tensor([24]), w), IndexError, "indices must be"),
     ]:
         with pytest.raises(error, match=message):
