@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cuquant._runtime import backend, transfer
+from cuquant._runtime.cupy_backend import captured
 from cuquant._runtime.dtypes import UINT8, DType
 from cuquant.bench.inputs import random_bytes
 from cuquant.bench.timing import GraphDevice, Work
@@ -54,14 +55,7 @@ class CupyDevice(BackendDevice):
 
     def capture(self, work: Work) -> Work:
         """The calls' scratch goes back to the pool, so nothing may be allocated while the graph is in use."""
-        self._stream.begin_capture()
-        try:
-            work()
-        except BaseException:
-            with suppress(RuntimeError):  # the first error says why the capture is lost
-                self._stream.end_capture()
-            raise
-        graph = self._stream.end_capture()
+        graph = captured(self._stream, work)
         return lambda: graph.launch(self._stream)
 
     def time_each(self, work: Work, count: int) -> list[float]:

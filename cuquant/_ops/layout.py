@@ -11,7 +11,7 @@ import numpy as np
 from cuquant._ops.elementwise import DIVIDE, MULTIPLY
 from cuquant._ops.elementwise_apply import Function, apply, plan_elementwise, strided_target, write
 from cuquant._ops.elementwise_operands import Number, Values
-from cuquant._ops.operand_checks import in_order
+from cuquant._ops.operand_checks import ordered_items
 from cuquant._ops.strided import (
     Axes,
     broadcast_strides,
@@ -109,7 +109,7 @@ def transpose(x: Any, *, axes: Sequence[int] | None = None, dtype: Any = None, o
     """
     source = wrap(x, "x").require_dtype("x", _MOVABLE)
     count = len(source.shape)
-    axes = range(count)[::-1] if axes is None else in_order(axes, "axes", "a sequence of integers")
+    axes = range(count)[::-1] if axes is None else ordered_items(axes, "axes", "a sequence of integers")
     order = [checks.axis(axis, "each of axes", count) for axis in axes]
     if sorted(order) != list(range(count)):
         raise ValueError(f"axes must name each of x's {count} axes once, got {axes}")

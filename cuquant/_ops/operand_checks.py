@@ -29,7 +29,7 @@ def optional_vector(value: Any, name: str, length: int) -> Array | None:
     return None if value is None else floats(value, name, length)
 
 
-def in_order(value: Any, name: str, expected: str) -> tuple[Any, ...]:
+def ordered_items(value: Any, name: str, expected: str) -> tuple[Any, ...]:
     """The items of an argument whose order matters, which a set would choose for itself."""
     try:
         items = tuple(value)
@@ -38,6 +38,11 @@ def in_order(value: Any, name: str, expected: str) -> tuple[Any, ...]:
     if isinstance(value, set | frozenset) and len(items) > 1:  # no error, because programs that pass one must still run
         warnings.warn(f"{name} is a set, which has no order: it is taken as {items}. Pass a tuple", stacklevel=2)
     return items
+
+
+def broadcasts_to(shape: Shape, target: Shape) -> bool:
+    lengths = zip(shape[::-1], target[::-1], strict=False)
+    return len(shape) <= len(target) and all(length in (1, wanted) for length, wanted in lengths)
 
 
 def broadcast_shape(shapes: Mapping[str, Shape]) -> Shape:
@@ -58,8 +63,7 @@ def require_rows_for(shape: Shape, tables: Mapping[str, Array], indices: Array) 
     for name, table in tables.items():
         if len(table.shape) != 2 or table.shape[1] not in (1, shape[-1]):
             raise ValueError(f"with indices, {name} must have shape (rows, {shape[-1]}), got {table.shape}")
-    lengths = zip(indices.shape[::-1], shape[-2::-1], strict=False)
-    if len(indices.shape) >= len(shape) or any(length not in (1, wanted) for length, wanted in lengths):
+    if not broadcasts_to(indices.shape, shape[:-1]):
         raise ValueError(f"indices must broadcast to {shape[:-1]}, one for each row of x, got shape {indices.shape}")
     if indices.device is None:
         for name, table in tables.items():

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cuquant._ops.host_slabs import Slab, fill
-from cuquant._ops.operand_checks import in_order
+from cuquant._ops.operand_checks import ordered_items
 from cuquant._ops.signal_common import SLAB_VALUES, along, at_least_three, two_axes
 from cuquant._ops.strided import broadcast_strides, lengths_struct, merged_axes, readable, strided_struct, widest_run
 from cuquant._runtime import checks
@@ -121,7 +121,7 @@ def _resize_on_host(x: NDArray[Any], rows: ResizedAxis, columns: ResizedAxis, ou
 
 
 def _pair(value: Any, name: str) -> tuple[Any, ...]:
-    items = in_order(value, name, "a pair of integers")
+    items = ordered_items(value, name, "a pair of integers")
     if len(items) != 2:
         raise ValueError(f"{name} must be a pair of integers, got {value!r}")
     return items

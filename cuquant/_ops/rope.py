@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from cuquant._ops.heads import element_strides, head_strides, wrap_heads
+from cuquant._ops.operand_checks import broadcasts_to, optional_vector
 from cuquant._ops.rope_launch import Heads, Rotation, plan_qk_norm_rope
 from cuquant._ops.rope_tables import wrap_positions
 from cuquant._runtime import checks
 from cuquant._runtime.array import Array, broadcast
 from cuquant._runtime.call import Call
 from cuquant._runtime.dtypes import FLOATS, INDICES, listed
-from cuquant._runtime.libraries import wrap, wrap_optional
+from cuquant._runtime.libraries import wrap
 from cuquant._runtime.repeats import repeatable
 from cuquant.formats._base import row_slabs
 
@@ -34,10 +35,8 @@ def _require_rows(table: Array, lowest: int, highest: int) -> None:
 
 
 def _for_each_token(positions: Array, shape: tuple[int, ...]) -> Array:
-    extra = len(shape) - len(positions.shape)
-    lengths = (1,) * extra + positions.shape
     # Every token needs its own entry: one position for a whole sequence is more likely a mistaken offset.
-    if extra < 0 or lengths[-1] != shape[-1] or any(n not in (1, m) for n, m in zip(lengths, shape, strict=True)):
+    if not broadcasts_to(positions.shape, shape) or (positions.shape or (1,))[-1] != shape[-1]:
         allowed = listed(list(dict.fromkeys((shape[-1:], shape))))
         raise ValueError(f"positions must be an integer or have shape {allowed}, got {positions.shape}")
     return broadcast(positions, shape)
@@ -65,13 +64,6 @@ def _checked_rotation(x: Array, table: Any, positions: Any, interleaved: Any) ->
     if places.device is None and places.size:
         _require_rows(rows, int(places.numpy().min()), int(places.numpy().max()))
     return Rotation(rows, places, 0, interleaved)
-
-
-def _checked_weight(value: Any, name: str, dim: int) -> Array | None:
-    weight = wrap_optional(value, name)
-    if weight is not None and weight.require_dtype(name, FLOATS).shape != (dim,):
-        raise ValueError(f"{name} must have shape ({dim},), got {weight.shape}")
-    return weight
 
 
 def _norm_rope_on_host(heads: Heads, rotation: Rotation, eps: float | None) -> None:
@@ -189,15 +181,15 @@ def qk_norm_rope(
     if out is not None and (not isinstance(out, tuple | list) or len(out) != 2):
         raise TypeError(f"out must be a pair (q_out, k_out), got {type(out).__name__}")
     q_out, k_out = out or (None, None)
-    inputs, outs = {"q": (queries, _checked_weight(q_weight, "q_weight", dim))}, {"out[0]": q_out}
+    inputs, outs = {"q": (queries, optional_vector(q_weight, "q_weight", dim))}, {"out[0]": q_out}
     if k is not None:
         keys = wrap_heads(k, "k", MAX_HEAD_DIM).require_dtype("k", (queries.dtype,))
         if (keys.shape[:-2], keys.shape[-1]) != (queries.shape[:-2], dim):
             raise ValueError(f"k must have q's shape {queries.shape} but for the head count, got {keys.shape}")
-        inputs["k"], outs["out[1]"] = (keys, _checked_weight(k_weight, "k_weight", dim)), k_out
+        inputs["k"], outs["out[1]"] = (keys, optional_vector(k_weight, "k_weight", dim)), k_out
     elif k_out is not None:
         raise ValueError("out[1] must be None when k is None")
     else:
-        _checked_weight(k_weight, "k_weight", dim)
+        optional_vector(k_weight, "k_weight", dim)
     results = _norm_rope(inputs, outs, _checked_rotation(queries, table, positions, interleaved), eps, dtype)
     return results[0], results[1] if k is not None else None

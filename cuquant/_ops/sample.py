@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from cuquant._ops.operand_checks import broadcasts_to
 from cuquant._ops.sample_host import Filters, sample_on_host
 from cuquant._ops.sample_launch import (
     UINT32,
@@ -71,8 +72,7 @@ def _sparse_bias(bias: Mapping[Any, Any], vocabulary: int) -> dict[int, float]:
 
 def _dense_bias(bias: Any, shape: Shape) -> Array:
     array = wrap(bias, "bias").require_dtype("bias", FLOATS)
-    lengths = zip(array.shape[::-1], shape[::-1], strict=False)
-    if len(array.shape) > len(shape) or any(length not in (1, wanted) for length, wanted in lengths):
+    if not broadcasts_to(array.shape, shape):
         raise ValueError(f"bias must broadcast to the logits' shape {shape}, got {array.shape}")
     return array
 

@@ -18,10 +18,7 @@ _LARGEST = 2**31 - 1  # so that the product of two fits in 64 bits
 
 
 def bounded(value: Any, name: str, minimum: int) -> int:
-    number = checks.integer(value, name, minimum=minimum)
-    if number > _LARGEST:
-        raise ValueError(f"{name} must be at most {_LARGEST}, got {number}")
-    return number
+    return checks.integer(value, name, minimum=minimum, maximum=_LARGEST)
 
 
 def two_axes(shape: Shape, axes: dict[str, Any]) -> tuple[int, int]:

@@ -30,6 +30,18 @@ class _Function:
     early_launcher: EarlyLauncher | None = None
 
 
+def captured(stream: Any, work: Callable[[], object]) -> Any:
+    """The graph of what `work` queues on a CuPy stream."""
+    stream.begin_capture()  # in relaxed mode, which lets a pool grow
+    try:
+        work()
+    except BaseException:
+        with contextlib.suppress(RuntimeError):  # the first error says why the capture is lost
+            stream.end_capture()
+        raise
+    return stream.end_capture()
+
+
 class CupyBackend:
     def __init__(self) -> None:
         self._cupy = installation.usable_cupy()
@@ -87,14 +99,7 @@ class CupyBackend:
     def record(self, work: Callable[[], None], device: int) -> Replay:
         cuda = self._cupy.cuda
         with cuda.Device(device), cuda.Stream(non_blocking=True) as stream, self.private_pool() as pool:
-            stream.begin_capture()  # in relaxed mode, which lets the pool grow
-            try:
-                work()
-            except BaseException:
-                with contextlib.suppress(RuntimeError):  # the first error says why the capture is lost
-                    stream.end_capture()
-                raise
-            graph = stream.end_capture()
+            graph = captured(stream, work)
 
         def replay(stream: int, held: object = pool) -> None:
             with cuda.Device(device):

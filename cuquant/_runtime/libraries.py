@@ -181,7 +181,8 @@ def _from_cuda_interface(value: Any, interface: dict[str, Any], name: str) -> Ar
 def _from_array_method(value: Any) -> Array:
     array = _host_array(np.asarray(value), _library_of(value), value)
     # `__array__` may hand out copies, and what an op wrote to one would be lost.
-    array.writable &= not array.size or np.asarray(value).ctypes.data == array.pointer
+    if array.writable and array.size:
+        array.writable = np.asarray(value).ctypes.data == array.pointer
     return array
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from cuquant._ops.attention import host, plans
 from cuquant._ops.attention.kv_cache import KVCache, past_of
 from cuquant._ops.attention.problem import MAX_TOKENS, Past, Problem, band_of, checked_heads, checked_pair, require_fit
+from cuquant._ops.operand_checks import broadcasts_to
 from cuquant._runtime import checks
 from cuquant._runtime.array import Array, broadcast
 from cuquant._runtime.call import Call
@@ -39,12 +40,8 @@ def _checked_keys(q: Array, k: Any, v: Any, past: Past | None) -> tuple[Array, A
 def _checked_mask(value: Any, q: Array, fewest_keys: int, most_keys: int) -> Array:
     mask = wrap(value, "mask").require_dtype("mask", _MASK_DTYPES)
     rows = q.shape[:-2]
-    *lengths, keys = shape = (1,) * (len(rows) + 1 - len(mask.shape)) + mask.shape
-    if (
-        len(lengths) != len(rows)
-        or any(length not in (1, wanted) for length, wanted in zip(lengths, rows, strict=True))
-        or not (keys == 1 or fewest_keys <= keys <= most_keys)
-    ):
+    shape = (1,) * (len(rows) + 1 - len(mask.shape)) + mask.shape
+    if not broadcasts_to(shape[:-1], rows) or not (shape[-1] == 1 or fewest_keys <= shape[-1] <= most_keys):
         span = str(most_keys) if fewest_keys == most_keys else f"{fewest_keys} to {most_keys}"
         raise ValueError(
             f"mask must broadcast to (..., queries, keys) = ({', '.join(map(str, rows))}, {span}), got {mask.shape}"

@@ -20,12 +20,6 @@ from cuquant.formats import Int8
 from cuquant.formats._qtensor import QTensor
 
 
-def _at_most(value: Any, name: str, minimum: int, maximum: int) -> int:
-    if (number := checks.integer(value, name, minimum=minimum)) > maximum:
-        raise ValueError(f"{name} must be at most {maximum}, got {number}")
-    return number
-
-
 def _checked_counts(counts: Any, batch: int, tokens: int) -> list[int] | Array:
     """A list if the host has them."""
     if counts is None:
@@ -63,8 +57,10 @@ class KVCache:
         group_size: int | None = 128,
         device: Any = "cpu",
     ) -> None:
-        batch, capacity = checks.integer(batch, "batch", minimum=0), _at_most(capacity, "capacity", 0, MAX_TOKENS)
-        kv_heads, dim = checks.integer(kv_heads, "kv_heads", minimum=1), _at_most(head_dim, "head_dim", 1, MAX_HEAD_DIM)
+        batch = checks.integer(batch, "batch", minimum=0)
+        capacity = checks.integer(capacity, "capacity", minimum=0, maximum=MAX_TOKENS)
+        kv_heads = checks.integer(kv_heads, "kv_heads", minimum=1)
+        dim = checks.integer(head_dim, "head_dim", minimum=1, maximum=MAX_HEAD_DIM)
         stored_dtype, self._format = dtype_among(dtype, (INT8, *FLOATS)), Int8(group_size)
         group = min(self._format.group_size or dim, dim) if stored_dtype == INT8 else dim
         lengths = wrap(transfer.move(np.zeros(batch, INT32), device, INT32, as_torch=False))
@@ -113,7 +109,7 @@ class KVCache:
         if known is not None:
             self._require_room(known)
         recording.note_state(self._save_lengths)
-        _append(self, self._faults.owner, k, v, counts if known is None or counts is None else known)
+        _append(self, self._faults.owner, k, v, counts)
         if self._faults.device is not None:
             recording.when_launched(functools.partial(self._expect_more, known))
 

@@ -7,6 +7,7 @@ from typing import Any
 from cuquant._ops.matmul.multiply import multiply
 from cuquant._ops.matmul.product import ACTIVATIONS, result_shape
 from cuquant._ops.matmul.quantized_x import QuantizedX
+from cuquant._ops.operand_checks import broadcasts_to
 from cuquant._runtime.array import Array
 from cuquant._runtime.dtypes import FLOATS, INDICES, listed
 from cuquant._runtime.libraries import wrap, wrap_optional
@@ -54,8 +55,7 @@ def _check_bias(bias: Array, w: Shape) -> None:
 
 
 def _check_residual(residual: Array, shape: Shape) -> None:
-    lengths = zip(residual.require_dtype("residual", FLOATS).shape[::-1], shape[::-1], strict=False)
-    if len(residual.shape) > len(shape) or any(own not in (1, wanted) for own, wanted in lengths):
+    if not broadcasts_to(residual.require_dtype("residual", FLOATS).shape, shape):
         raise ValueError(f"residual must broadcast to the result's shape, {shape}, got {residual.shape}")
 
 
